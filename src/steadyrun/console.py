@@ -1,0 +1,80 @@
+"""Messages and progress on standard error. Users' text is never markup or a control sequence."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLAIN_LINE_SECONDS = 10.0
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out; line breaks and tabs stay."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(message: str, *, any_rank: bool = False) -> None:
+    """Tell the user something. Of several processes only the first speaks."""
+    if any_rank or _is_first():
+        # A closed or full terminal must not end a run.
+        with contextlib.suppress(OSError, ValueError):
+            encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+            safe = printable(message).encode(encoding, "backslashreplace").decode(encoding)
+            sys.stderr.write(safe + "\n")
+            sys.stderr.flush()
+
+
+def warn(message: str, *, any_rank: bool = False) -> None:
+    say(f"warning: {message}", any_rank=any_rank)
+
+
+def on_terminal() -> bool:
+    return _is_first() and sys.stderr is not None and sys.stderr.isatty()
+
+
+@contextlib.contextmanager
+def progress(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    """Yield `advance(amount)`, which moves a bar, or off a terminal prints a line now and then."""
+    if on_terminal():
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(escape(printable(label)), total=total)
+            yield lambda amount: bar.advance(task, amount)
+        return
+
+    done, shown = 0.0, time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal done, shown
+        done += amount
+        if time.monotonic() - shown >= _PLAIN_LINE_SECONDS:
+            shown = time.monotonic()
+            say(f"{label}: {done / total:.0%}" if total else f"{label}: {done:,.0f}")
+
+    yield advance
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.0f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+
+
+def size(count: float) -> str:
+    """A number of bytes, as people write it."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def _is_first() -> bool:
+    return os.environ.get("RANK", "0") == "0"

@@ -1,0 +1,48 @@
+"""What steadyrun raises. Each message names the cause and the remedy."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class Error(Exception):
+    """The work failed for a known reason. The command exits with status 1."""
+
+
+class BadInput(Error, ValueError):
+    """A setting, file or function from the user is wrong. The command exits with status 2."""
+
+
+class Damaged(Error):
+    """A file of a run is missing, or is not what was written."""
+
+
+class Diverged(Error):
+    """The loss stayed bad through every rollback."""
+
+
+class Interrupted(SystemExit):
+    """A signal or the time limit stopped the run, which is saved; `code` is 130, 143 or 75.
+
+    It is a `SystemExit` so that a script does not go on to use a half-trained model.
+    """
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> BadInput:
+    """The error for a name that is not among `choices`, with the nearest one."""
+    valid = sorted(choices)
+    near = difflib.get_close_matches(str(name), valid, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return BadInput(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(valid) or 'none'}.")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise BadInput(
+            f"This needs {error.name or module}. In steadyrun's source folder, run: "
+            f"pip install '.[{extra}]'"
+        ) from None

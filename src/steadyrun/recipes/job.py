@@ -1,0 +1,104 @@
+"""What the command line hands a recipe, and what it gets back. Imports no torch.
+
+A recipe is a package with these modules:
+
+- `settings`: `Train`, `Score` and, if it predicts, `Predict`: its flags for `train`, `eval` and
+  `predict`. No torch, so that `--help` is quick.
+- `train`: `prepare(request, settings) -> Job`.
+- `use`: `scoring(target, data, settings) -> Scoring`, `export(target, out, ...)` and, if it
+  predicts, `predict(target, data, settings) -> Iterator[dict]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from steadyrun.settings import Settings, setting
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    import steadyrun as sr
+
+OptimizerName = Literal["adamw", "adam", "sgd", "adafactor", "muon"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Common(Settings):
+    """The flags that every recipe reads."""
+
+    val: tuple[str, ...] = setting((), "data to score; repeatable", metavar="[NAME=]DATA")
+    val_fraction: float | None = setting(
+        None, "share of the data to hold out if there is no --val; 0 for none", least=0, below=1
+    )
+    eval_examples: int | None = setting(None, "score this many examples of each set", least=1)
+    optimizer: OptimizerName | None = setting(None, "the optimizer")
+    freeze: tuple[str, ...] = setting((), "parameters not to train; repeatable", metavar="PATTERN")
+    init_from: str | None = setting(
+        None, "a run or a weights file to take the first parameters from", metavar="SOURCE"
+    )
+    init_only: tuple[str, ...] = setting((), "take only these parameters", metavar="PATTERN")
+    init_rename: tuple[str, ...] = setting(
+        (), "rename a prefix of the source's parameters; repeatable", metavar="OLD=NEW"
+    )
+    notes: str = setting("", "a note to keep with the run")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One start of `steadyrun train`."""
+
+    data: tuple[str, ...]
+    common: Common
+    chosen: Mapping[str, Any]  # the fields of Config that a flag, a file or the run has set
+    device: torch.device
+    assets: Mapping[str, bytes]  # what the first start put in Job.assets; empty at that start
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A run, ready to be built. The command line adds the optimizer and applies `--freeze`."""
+
+    model: nn.Module
+    tasks: sr.Task | Mapping[str, sr.Task]
+    evals: Mapping[str, sr.Eval]
+    # Values for settings left open, of Config, Common or the recipe. The run records them.
+    defaults: Mapping[str, Any]
+    # What must stay the same for the run to go on, beyond the data and the shapes of the model.
+    identity: Mapping[str, Any]
+    # Small files that, with the weights, rebuild the model: vocabulary, architecture, labels.
+    assets: Mapping[str, bytes]
+    hooks: Mapping[str, sr.Hook] = field(default_factory=dict)
+    # Words that --freeze accepts, and the patterns that they stand for.
+    freeze_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Replaces the stock optimizer: (model, name, lr, weight_decay) -> one, or a dict of them.
+    optimizer: Callable[[nn.Module, OptimizerName, float, float], Any] | None = None
+    # False when the frozen parameters come from a pinned source, so checkpoints leave them out.
+    save_frozen: bool = True
+
+
+@dataclass(frozen=True)
+class Target:
+    """A run folder, an exported or other model folder, or a Hugging Face name."""
+
+    name: str
+    weights: Literal["best", "latest", "ema"] | None = None
+    step: int | None = None
+
+    @property
+    def is_run(self) -> bool:
+        return (Path(self.name) / "run.json").is_file()
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A loaded model and how to score it."""
+
+    model: nn.Module
+    eval: sr.Eval
+    # Turns the evaluator's scores into what `steadyrun eval` prints.
+    present: Callable[[dict[str, float]], dict[str, Any]] = dict
