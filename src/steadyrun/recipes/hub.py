@@ -1,0 +1,141 @@
+"""Find a pretrained model's files, in a folder or on the Hugging Face hub. Imports no torch."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from types import ModuleType
+
+from steadyrun.console import on_terminal, say, size
+from steadyrun.errors import BadInput, Error, require
+
+WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+
+_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_PATIENCE_SECONDS = 10.0  # then the hub counts as out of reach
+
+
+def is_path(name: str) -> bool:
+    """Whether `name` means a place on disk: one that exists, or no name the hub could have."""
+    return not _NAME.fullmatch(name) or Path(name).exists()
+
+
+def fetch(
+    name: str, patterns: Sequence[str], revision: str | None = None
+) -> tuple[Path, str | None]:
+    """The folder of a model, holding its files that match `patterns`, and its commit on the hub.
+
+    A local folder has no commit. Without the hub, a cached copy will do. If the patterns ask for
+    safetensors files, a model without any is refused.
+    """
+    if not is_path(name):
+        folder = _download(name, patterns, revision)
+        return folder, folder.name
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise BadInput(f"{name} {problem}. Give a model's folder or its Hugging Face name.")
+    _check_weights(name, patterns, [path.name for path in folder.iterdir()])
+    return folder, None
+
+
+def import_transformers() -> ModuleType:
+    """transformers, without its progress bars and advice."""
+    transformers = require("transformers", "hf")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        # The client's own look-up waits for ever on a network that drops packets.
+        info = hub.model_info(
+            name, revision=revision, timeout=_PATIENCE_SECONDS, files_metadata=True
+        )
+    except Exception as error:  # each version of the client has another HTTP library's errors
+        if cached := _cached(name, patterns, revision):
+            return cached
+        raise _unavailable(name, revision, error) from None
+
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    _check_weights(name, patterns, sizes)
+    missing = [
+        file
+        for file in _matching(sizes, patterns)
+        if not isinstance(hub.try_to_load_from_cache(name, file, revision=info.sha), str)
+    ]
+    if missing:
+        say(f"Downloading {name} ({size(sum(sizes[file] for file in missing))})")
+    elif cached := _cached(name, patterns, info.sha):
+        return cached
+    (enable_progress_bars if on_terminal() else disable_progress_bars)()
+    try:
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:
+        if _status(error) in (401, 403):
+            raise _unavailable(name, revision, error) from None
+        raise Error(f"Could not download {name}: {error}\nRun the command again.") from None
+
+
+def _cached(name: str, patterns: Sequence[str], revision: str | None) -> Path | None:
+    """The copy in the hub client's cache, which may lack files that nobody has needed."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for marker in ("config.json", "tokenizer.json", "vocab.json", "adapter_config.json"):
+        if isinstance(found := try_to_load_from_cache(name, marker, revision=revision), str):
+            folder = Path(found).parent
+            if not _wants_weights(patterns) or any(folder.glob("*.safetensors")):
+                return folder
+    return None
+
+
+def _unavailable(name: str, revision: str | None, error: Exception) -> BadInput:
+    from huggingface_hub.errors import GatedRepoError, HFValidationError
+
+    wanted = f"{name!r} at revision {revision}" if revision else repr(name)
+    if isinstance(error, GatedRepoError):
+        return BadInput(
+            f"The model {wanted} is gated. Accept its terms on Hugging Face, then set HF_TOKEN."
+        )
+    if isinstance(error, HFValidationError) or _status(error) in (401, 403, 404):
+        return BadInput(
+            f"There is no folder {name}, and no model {wanted} on Hugging Face. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        )
+    return BadInput(
+        f"There is no folder {name} and no cached copy of {wanted}, and Hugging Face is out of "
+        f"reach ({type(error).__name__}). Go online (with HF_HUB_OFFLINE unset), or give a "
+        "model's folder."
+    )
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _check_weights(name: str, patterns: Sequence[str], files: Iterable[str]) -> None:
+    files = list(files)
+    if not _wants_weights(patterns) or _matching(_matching(files, patterns), ["*.safetensors"]):
+        return
+    if pickles := sorted(file for file in files if file.endswith(_PICKLES)):
+        raise BadInput(
+            f"{name} has its weights only as a pickle ({pickles[0]}), which can run code when it "
+            "is opened. If you trust it, load it in transformers and call save_pretrained, "
+            "which writes model.safetensors."
+        )
+    raise BadInput(f"{name} holds no model.safetensors. Give a run, or a model's folder or name.")
+
+
+def _wants_weights(patterns: Sequence[str]) -> bool:
+    return any(pattern.endswith(".safetensors") for pattern in patterns)
+
+
+def _matching(files: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
