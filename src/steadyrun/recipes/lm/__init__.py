@@ -1,0 +1,1 @@
+"""Language models: train, score, sample and export them."""
