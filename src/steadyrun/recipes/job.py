@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from steadyrun import console
 from steadyrun.settings import Settings, setting
 
 if TYPE_CHECKING:
@@ -102,3 +103,12 @@ class Scoring:
     eval: sr.Eval
     # Turns the evaluator's scores into what `steadyrun eval` prints.
     present: Callable[[dict[str, float]], dict[str, Any]] = dict
+
+
+def load_target(target: Target, model: nn.Module) -> None:
+    """Load the chosen weights of a run into `model`, and say which they are."""
+    import steadyrun as sr
+
+    weights = sr.load_weights(target.name, model, which=target.weights, step=target.step)
+    kind = {"best": "best", "latest": "raw", "ema": "averaged"}[weights.which]
+    console.say(f"Using the {kind} weights of {target.name}, from step {weights.step}.")

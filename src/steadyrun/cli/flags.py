@@ -1,0 +1,101 @@
+"""Flags made from declared settings, and the arguments and output that commands share."""
+
+import argparse
+import json
+import math
+import sys
+import typing
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from steadyrun import console
+from steadyrun.recipes.job import Target
+from steadyrun.settings import Declaration, Settings, declarations, options, parse, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine(Settings):
+    """Where a trained model is used."""
+
+    device: str = setting("auto", "auto, cpu, cuda, cuda:N, mps or xla")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "type of the forward pass; auto is bf16 on a GPU that has it, else fp32"
+    )
+    threads: int | None = setting(None, "CPU threads", least=1)
+
+
+def add_settings(
+    parser: argparse.ArgumentParser,
+    group: type,
+    title: str | None = None,
+    *,
+    without: Collection[str] = (),
+    silent_defaults: Collection[str] = (),
+) -> None:
+    """One flag per setting. A flag that is not given is absent from the parsed arguments."""
+    section = parser.add_argument_group(title) if title else parser
+    for declared in declarations(group).values():
+        if declared.name in without:
+            continue
+        shown = declared.default not in (None, (), "") and declared.name not in silent_defaults
+        help = declared.help + (f" (default: {declared.default})" if shown else "")
+        section.add_argument(
+            declared.flag, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **_how(declared)
+        )
+
+
+def given(args: argparse.Namespace, group: type) -> dict[str, Any]:
+    """The checked values of those flags of `group` that were given."""
+    declared = declarations(group)
+    return parse(declared, {name: raw for name, raw in vars(args).items() if name in declared})
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="TARGET", help="a run, a model folder or a hub name")
+    parser.add_argument(
+        "--weights", choices=["best", "latest", "ema"], help="of a run; else its best, else latest"
+    )
+    parser.add_argument("--step", type=int, metavar="N", help="use a run's checkpoint of this step")
+
+
+def target(args: argparse.Namespace) -> Target:
+    return Target(args.target, args.weights, args.step)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(_finite(value)), flush=True)
+
+
+def print_text(text: str, end: str = "\n") -> None:
+    """Print a result. On a terminal, control characters are spelled out."""
+    print(console.printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def _finite(value: object) -> object:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {name: _finite(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _how(declared: Declaration) -> dict[str, Any]:
+    kinds = [kind for kind in options(declared.type) if kind is not type(None)]
+    if kinds == [bool]:
+        return {"action": argparse.BooleanOptionalAction}
+    words = {int: "N", float: "X", str: "TEXT"}
+    spelled = [
+        "|".join(map(str, typing.get_args(kind)))
+        if typing.get_origin(kind) is Literal
+        else words.get(kind)
+        for kind in kinds
+    ]
+    metavar = declared.metavar or "|".join(filter(None, spelled)) or "TEXT"
+    repeatable = any(typing.get_origin(kind) is tuple for kind in kinds)
+    return {"metavar": metavar, "action": "append" if repeatable else "store"}

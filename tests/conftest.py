@@ -1,0 +1,47 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import support
+
+# Tiny models gain nothing from threads, and test processes run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("STEADYRUN_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data sets, which is not part of the project."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the public data sets in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Start `python ARGS...` in the background. What is still running at the end is killed."""
+    started = []
+
+    def start(*args, **options):
+        started.append(support.Process(args, tmp_path / f"output-{len(started)}.txt", **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill_group()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("xla"):
+        pytest.importorskip("torch_xla", reason="needs torch_xla: run `make test-xla`")
