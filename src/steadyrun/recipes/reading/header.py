@@ -1,0 +1,101 @@
+"""Telling a table's header from its title and from its first row of data."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from steadyrun.recipes.reading.dialect import Record
+from steadyrun.recipes.reading.table import TEXT_NAMES, count_words, plain_name
+
+USUAL_NAMES = frozenset(TEXT_NAMES) | {
+    *("label", "labels", "target", "class", "category", "sentiment", "click", "clicked"),
+    *("id", "title", "prompt", "completion", "response", "instruction", "question", "answer"),
+}
+
+_TITLE_ROWS = 20
+_NUMBER = re.compile(r"[-+−]?[$€£]?[.,]?\d[\d.,:/ -]*([eE][-+]?\d+)?%?")  # dates and times too
+_MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "\\n", "#n/a", "inf"})
+
+
+def count_titles(records: Sequence[Record], names: Collection[str]) -> int:
+    """How many records stand above a header. Without a header below them, none do."""
+    for index, (line, cells) in enumerate(records[:_TITLE_ROWS]):
+        above, rest = records[:index], records[index:]
+        named = _has_usual_name(rest, names)
+        if not above:
+            if named and len(rest) > 1 and _filled(cells) >= _filled(rest[1][1]):
+                return 0
+            continue
+        narrower = all(
+            len(title) < len(cells) or _filled(title) == 1 < _filled(cells) for _, title in above
+        )
+        # As wide as the table, a title shows only by the blank line under it.
+        set_apart = named and index <= 3 and line > above[-1][0] + 1
+        if (narrower or set_apart) and starts_with_header(rest, names):
+            return index
+    return 0
+
+
+def starts_with_header(records: Sequence[Record], names: Collection[str]) -> bool | None:
+    """Whether the first record names the columns; None if that is unclear."""
+    if _has_usual_name(records, names):
+        return True
+    votes = Counter(_vote(top, below) for top, below in _columns(records))
+    if votes["name"]:
+        if votes["name"] >= votes["value"]:
+            return True
+        return False if votes["value"] > 3 * votes["name"] else None
+    if votes["value"] or votes["sentence"] > votes["odd one out"]:
+        return False
+    return True if votes["odd one out"] > votes["sentence"] else None
+
+
+def _has_usual_name(records: Sequence[Record], names: Collection[str]) -> bool:
+    tops = [(plain_name(top[:100]), top, below) for top, below in _columns(records)]
+    # In a row of data, "comment" or "question" may be a label.
+    return any(name in names and below.count(top) <= 1 for name, top, below in tops) and not any(
+        _vote(top, below) == "sentence" and not top.endswith("?") for _, top, below in tops
+    )
+
+
+def _vote(top: str, below: list[str]) -> str | None:
+    """What the top cell of a column seems to be, given the cells below."""
+    if top.lower() in _MISSING:
+        return None
+    values = [cell for cell in below if cell.lower() not in _MISSING]
+    numbers = sum(map(_is_number, values))
+    if _is_number(top):
+        return "value" if numbers or not values else "odd one out"
+    if top in values:
+        return "value"
+    if numbers > 0.9 * len(values):
+        return "name"
+    words = count_words(top)
+    if words >= 4 or top.endswith((".", "!", "。")) or "\n" in top:
+        return "sentence"
+    if not values:
+        return None
+    lengths = [count_words(value) for value in values]
+    if words > 1 and words >= min(lengths):
+        return "sentence"
+    is_prose = statistics.median(lengths) >= 3 and min(lengths) > words
+    is_category = len(values) >= 4 and min(Counter(values).values()) > 1
+    return "odd one out" if is_prose or is_category else None
+
+
+def _columns(records: Sequence[Record]) -> list[tuple[str, list[str]]]:
+    (_, first), *rest = records
+    return [
+        (top.strip(), [cells[index].strip() for _, cells in rest if index < len(cells)])
+        for index, top in enumerate(first[:200])
+    ]
+
+
+def _is_number(cell: str) -> bool:
+    return len(cell) < 50 and _NUMBER.fullmatch(cell) is not None
+
+
+def _filled(cells: list[str]) -> int:
+    """How many cells there are up to the last that is not blank."""
+    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
