@@ -72,7 +72,8 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
         if not isinstance(hub.try_to_load_from_cache(name, file, revision=info.sha), str)
     ]
     if missing:
-        say(f"Downloading {name} ({size(sum(sizes[file] for file in missing))})")
+        total = sum(sizes[file] for file in missing)
+        say(f"Downloading {name}" + (f" ({size(total)})" if total else ""))
     elif cached := _cached(name, patterns, info.sha):
         return cached
     (enable_progress_bars if on_terminal() else disable_progress_bars)()

@@ -1,0 +1,22 @@
+"""The flags of `steadyrun eval` for a language model. Imports no torch."""
+
+from dataclasses import dataclass
+
+from steadyrun.recipes.reading.settings import Reading
+from steadyrun.settings import setting
+
+LONGEST_USUAL_CONTEXT = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(Reading):
+    context: int | None = setting(
+        None,
+        f"tokens in a window; else the model's positions, up to {LONGEST_USUAL_CONTEXT}",
+        least=1,
+    )
+    stride: int | None = setting(
+        None, "tokens between windows, so that each sees more; else the context", least=1
+    )
+    last_word: bool = setting(False, "score only the last word of each passage, as LAMBADA does")
+    trust_remote_code: bool = setting(False, "run the code that comes with the model")

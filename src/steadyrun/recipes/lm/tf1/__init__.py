@@ -1,0 +1,1 @@
+"""Open the GPT-2 checkpoints that TensorFlow 1 wrote, without TensorFlow."""
