@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from steadyrun.errors import BadInput
+from steadyrun.recipes.lm.dropout import causal_attention, dropout
 from steadyrun.recipes.lm.kernels import Linear
 from steadyrun.recipes.lm.model import LanguageModel
 
@@ -106,15 +107,25 @@ class Memory:
         self.capacity = capacity
         self.length = 0
 
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Append, and return all so far. Each is [batch, heads, length, head width]."""
+    def places(self, tokens: Tensor) -> Tensor:
+        """The positions that `tokens` are about to take."""
+        end = self.length + tokens.shape[1]
+        if end > self.capacity:
+            raise BadInput(f"{end} tokens do not fit in {self.capacity} positions. Give fewer.")
+        return torch.arange(self.length, end, device=tokens.device)
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Append. Gives all keys and values so far, and a mask if the queries need one."""
         batch, heads, count, width = keys.shape
         if self.length == 0:  # only now is the type known, which autocast may have changed
             self.keys, self.values = keys.new_empty(2, batch, heads, self.capacity, width)
         start, self.length = self.length, self.length + count
-        self.keys[:, :, start : self.length] = keys
-        self.values[:, :, start : self.length] = values
-        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+        self.keys.narrow(2, start, count).copy_(keys)
+        self.values.narrow(2, start, count).copy_(values)
+        mask = None
+        if start and count > 1:
+            mask = keys.new_ones(count, self.length, dtype=torch.bool).tril(start)
+        return self.keys.narrow(2, 0, self.length), self.values.narrow(2, 0, self.length), mask
 
 
 class Attention(nn.Module):
@@ -129,19 +140,17 @@ class Attention(nn.Module):
         self.c_proj = Linear(width, width)
 
     def forward(self, x: Tensor, memory: Memory | None) -> Tensor:
-        length = x.shape[1]
         split = self.c_attn(x).unflatten(-1, (3, self.heads, -1))
         queries, keys, values = (part.transpose(1, 2) for part in split.unbind(2))
-        if memory is not None:
-            keys, values = memory.extend(keys, values)
-        past = keys.shape[2] - length
-        mask = None
-        if past and length > 1:
-            mask = x.new_ones(length, past + length, dtype=torch.bool).tril(past)
-        rate = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(
-            queries, keys, values, mask, rate, is_causal=not past, scale=self.scale
-        )
+        if memory is None:
+            rate = self.dropout if self.training else 0.0
+            mixed = causal_attention(queries, keys, values, rate, self.scale)
+        else:
+            keys, values, mask = memory.extend(keys, values)
+            is_causal = mask is None and x.shape[1] > 1
+            mixed = F.scaled_dot_product_attention(
+                queries, keys, values, mask, is_causal=is_causal, scale=self.scale
+            )
         result: Tensor = self.c_proj(mixed.transpose(1, 2).flatten(2))
         return result
 
@@ -166,15 +175,17 @@ class Block(nn.Module):
         self.attn = Attention(architecture, depth)
         self.ln_2 = nn.LayerNorm(architecture.width, architecture.epsilon)
         self.mlp = MLP(architecture)
-        self.drop = nn.Dropout(architecture.dropout)
+        self.dropout = architecture.dropout
 
     def forward(self, x: Tensor, memory: Memory | None = None) -> Tensor:
-        x = x + self.drop(self.attn(self.ln_1(x), memory))
-        result: Tensor = x + self.drop(self.mlp(self.ln_2(x)))
-        return result
+        rate = self.dropout if self.training else 0.0
+        x = x + dropout(self.attn(self.ln_1(x), memory), rate)
+        return x + dropout(self.mlp(self.ln_2(x)), rate)
 
 
 class GPT2(LanguageModel):
+    replays_steps = False  # generate through a CUDA graph; only while the weights stay in place
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
@@ -182,7 +193,7 @@ class GPT2(LanguageModel):
         width = architecture.width
         self.wte = nn.Embedding.from_pretrained(torch.empty(self.vocab_size, width), freeze=False)
         self.wpe = nn.Embedding.from_pretrained(torch.empty(self.positions, width), freeze=False)
-        self.drop = nn.Dropout(architecture.dropout)
+        self.dropout = architecture.dropout
         self.h = nn.ModuleList(Block(architecture, depth) for depth in range(architecture.layers))
         self.ln_f = nn.LayerNorm(width, architecture.epsilon)
         self.lm_head = None if architecture.tied else Linear(width, self.vocab_size, bias=False)
@@ -203,15 +214,11 @@ class GPT2(LanguageModel):
         return self.wte.weight if self.lm_head is None else self.lm_head.weight
 
     def new_cache(self, batch: int, length: int) -> list[Memory]:
-        return [Memory(length) for _ in self.h]
+        return [Memory(min(length, self.positions)) for _ in self.h]
 
     def forward(self, tokens: Tensor, cache: list[Memory] | None = None) -> Tensor:
-        start = cache[0].length if cache else 0
-        end = start + tokens.shape[1]
-        room = min(cache[0].capacity, self.positions) if cache else self.positions
-        if end > room:
-            raise BadInput(f"{end} tokens do not fit in {room} positions. Use a shorter context.")
-        x = self.drop(self.wte(tokens) + self.wpe(torch.arange(start, end, device=tokens.device)))
+        places = (cache[0] if cache else Memory(self.positions)).places(tokens)
+        x = dropout(self.wte(tokens) + self.wpe(places), self.dropout if self.training else 0.0)
         for depth, block in enumerate(self.h):
             if cache:
                 x = block(x, cache[depth])

@@ -1,5 +1,6 @@
 """What training, scoring and generation need from a causal language model."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,12 +12,14 @@ from steadyrun.recipes.lm.loss import cross_entropy
 class LanguageModel(nn.Module):
     """A subclass sets the sizes and gives `head`, `forward` and `new_cache`.
 
-    One whose logits are more than a product with `head` overrides both `logits` and `loss`.
+    One whose logits are more than a product with `head` says so, and overrides `logits` and `loss`.
     """
 
     positions: int
     vocab_size: int
     recompute: bool = False  # trade time for memory: run each block again in the backward pass
+    has_plain_head: bool = True
+    head_product: Callable[[Tensor], Tensor] | None = None  # a quicker way, for fixed weights
 
     @property
     def head(self) -> Tensor:
@@ -32,7 +35,7 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return kernels.linear(hidden, self.head)
+        return self.head_product(hidden) if self.head_product else kernels.linear(hidden, self.head)
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """The mean cross-entropy over the targets that are not -100. They are already shifted."""
