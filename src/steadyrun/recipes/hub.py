@@ -92,9 +92,15 @@ def _cached(name: str, patterns: Sequence[str], revision: str | None) -> Path | 
     for marker in ("config.json", "tokenizer.json", "vocab.json", "adapter_config.json"):
         if isinstance(found := try_to_load_from_cache(name, marker, revision=revision), str):
             folder = Path(found).parent
-            if not _wants_weights(patterns) or any(folder.glob("*.safetensors")):
+            if not _wants_weights(patterns) or _has_every_shard(folder):
                 return folder
     return None
+
+
+def _has_every_shard(folder: Path) -> bool:
+    names = [path.stem for path in folder.glob("*.safetensors")]
+    needed = [int(found[1]) for name in names if (found := re.search(r"-of-(\d+)$", name))]
+    return len(names) >= max(needed, default=1)
 
 
 def _unavailable(name: str, revision: str | None, error: Exception) -> BadInput:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import steadyrun as sr
+from steadyrun.console import warn
 from steadyrun.errors import BadInput
 from steadyrun.recipes.bundle import refuse_choice_of_weights
 from steadyrun.recipes.job import Target, load_target
@@ -82,15 +83,15 @@ def for_training(
         source = origin.source if name == origin.name else source  # from any working directory
     else:
         if name == SCRATCH:
-            (model, own), revision = _from_scratch(wanted, tokenizer, lora), None
-            is_pinned = False
+            base, own = _from_scratch(wanted, tokenizer, lora)
         else:
             base = open_target(Target(source), trust_remote_code=trust_remote_code)
-            model, revision = resize(base.model, wanted), base.revision
             own = _choose_tokenizer(name, base, tokenizer)
-            is_whole = dataclasses.replace(wanted, dropout=None).over(Shape.of(base.model))
-            is_pinned = bool(lora and revision) and is_whole == Shape.of(base.model)
-        origin = Origin(name, source, revision, wanted.over(Shape.of(model)), lora, is_pinned)
+        model, before = resize(base.model, wanted), Shape.of(base.model)
+        shape = wanted.over(before)
+        is_whole = (shape.layers, shape.positions) == (before.layers, before.positions)
+        is_pinned = bool(lora and base.revision and is_whole)
+        origin = Origin(name, source, base.revision, shape, lora, is_pinned)
         record = json.dumps(dataclasses.asdict(origin), indent=2).encode()
         assets = own.files() | model_files(model, own.end_id) | {_ORIGIN: record}
         _prepare(model, origin)
@@ -146,10 +147,14 @@ def model_files(model: Model, end_id: int | None) -> dict[str, bytes]:
 
 
 def own_tokenizer(opened: Pretrained) -> Tokenizer | None:
-    """The tokenizer that came with a model, unless it has ids that the model lacks."""
+    """The tokenizer that came with a model, unless it is damaged or has ids the model lacks."""
     if not opened.tokenizer_files:
         return None
-    tokenizer = tokenizer_from_files(opened.tokenizer_files)
+    try:
+        tokenizer = tokenizer_from_files(opened.tokenizer_files)
+    except BadInput as error:  # the weights are still worth having
+        warn(str(error))
+        return None
     return tokenizer if tokenizer.vocab_size <= opened.model.vocab_size else None
 
 
@@ -171,11 +176,12 @@ def _choose_tokenizer(name: str, opened: Pretrained, given: Tokenizer | None) ->
 
 def _from_scratch(
     wanted: Shape, tokenizer: Tokenizer | None, lora: int | None
-) -> tuple[Model, Tokenizer]:
+) -> tuple[Pretrained, Tokenizer]:
     if lora:
         raise BadInput("--lora adapts a pretrained model. Leave it out with --model scratch.")
     tokenizer = tokenizer or load_tokenizer("gpt2")
-    return GPT2(Architecture(tokenizer.vocab_size, **vars(wanted.over(_SCRATCH_SHAPE)))), tokenizer
+    model = GPT2(Architecture(tokenizer.vocab_size, **vars(wanted.over(_SCRATCH_SHAPE))))
+    return Pretrained(model, {}), tokenizer
 
 
 def _rebuild(origin: Origin, assets: Mapping[str, bytes], trust_remote_code: bool) -> Model:

@@ -1,6 +1,7 @@
 """The flags of `steadyrun eval` for a language model. Imports no torch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from steadyrun.recipes.reading.settings import Reading
 from steadyrun.settings import setting
@@ -19,4 +20,5 @@ class Score(Reading):
         None, "tokens between windows, so that each sees more; else the context", least=1
     )
     last_word: bool = setting(False, "score only the last word of each passage, as LAMBADA does")
+    quantize: Literal["int8"] | None = setting(None, "score the weights that generate would use")
     trust_remote_code: bool = setting(False, "run the code that comes with the model")

@@ -5,6 +5,7 @@ import copy
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from inspect import signature
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,8 @@ from steadyrun.recipes.lm.kernels import Linear
 from steadyrun.recipes.lm.loss import IGNORED
 from steadyrun.recipes.lm.model import LanguageModel
 
-_MEMORIES = ("past_key_values", "cache_params", "state")  # of attention, Mamba and RWKV
+# What a model calls its memory of earlier tokens, by architecture and version of transformers.
+_MEMORIES = ("cache", "past_key_values", "cache_params", "state")
 _POSITIONS_IF_UNLIMITED = 2048
 
 
@@ -40,6 +42,8 @@ class Wrapper(LanguageModel):
         limit = getattr(self.config, "max_position_embeddings", None) or 0
         self.positions = limit if limit > 0 else _POSITIONS_IF_UNLIMITED
         self.has_plain_head = _has_plain_head(net)
+        self._recompute = False
+        self._memory_argument = "cache" if "cache" in signature(net.forward).parameters else None
         for module in net.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear  # the same layer, on the faster kernel
@@ -111,16 +115,21 @@ class Wrapper(LanguageModel):
 
     @property
     def recompute(self) -> bool:
-        return bool(self.net.is_gradient_checkpointing)
+        return self._recompute
 
     @recompute.setter
     def recompute(self, wanted: bool) -> None:
-        if wanted and not self.net.supports_gradient_checkpointing:
+        if wanted == self._recompute:
+            return
+        if not self.net.supports_gradient_checkpointing:
             raise BadInput(f"{type(self.net).__name__} cannot recompute. Leave out --recompute.")
+        # transformers renamed these methods within version 5.
+        word = "activation" if hasattr(self.net, "activation_checkpointing_enable") else "gradient"
         if wanted:
-            self.net.gradient_checkpointing_enable({"use_reentrant": False})
-        elif self.recompute:
-            self.net.gradient_checkpointing_disable()
+            getattr(self.net, f"{word}_checkpointing_enable")({"use_reentrant": False})
+        else:
+            getattr(self.net, f"{word}_checkpointing_disable")()
+        self._recompute = wanted
 
     def new_cache(self, batch: int, length: int) -> _Past:
         return _Past()
@@ -132,7 +141,8 @@ class Wrapper(LanguageModel):
         else:
             read = torch.cat([*cache.tokens, tokens], dim=1)
             output = part(input_ids=read, use_cache=True, **cache.memory)
-            cache.memory = {key: output[key] for key in _MEMORIES if output.get(key) is not None}
+            kept = [key for key in _MEMORIES if key in output]
+            cache.memory = {self._memory_argument or key: output[key] for key in kept}
             cache.tokens = [] if cache.memory else [read]
         states: Tensor = output.last_hidden_state if self.has_plain_head else output.logits
         return states[:, -tokens.shape[1] :]

@@ -1,0 +1,150 @@
+"""Score a language model on text: loss, perplexity and bits per byte."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+import steadyrun as sr
+from steadyrun.console import say
+from steadyrun.errors import BadInput
+from steadyrun.recipes.job import Scoring, Target
+from steadyrun.recipes.lm.last_word import last_word_loss, last_word_window, read_passages
+from steadyrun.recipes.lm.loading import load
+from steadyrun.recipes.lm.loss import IGNORED
+from steadyrun.recipes.lm.model import LanguageModel
+from steadyrun.recipes.lm.prediction import Batch, Window, batch_size, pad, predict
+from steadyrun.recipes.lm.score_settings import LONGEST_USUAL_CONTEXT, Score
+from steadyrun.recipes.lm.source import Source
+from steadyrun.recipes.lm.tiles import tile
+from steadyrun.recipes.lm.token_file import TokenFile
+from steadyrun.recipes.lm.tokenizer import Tokenizer
+
+_BLOCK = 1 << 20  # tokens decoded at once
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Every token after the first, predicted once. Where windows overlap, the later only reads."""
+
+    tokens: TokenFile
+    context: int
+    stride: int
+
+    def __len__(self) -> int:
+        return 1 + math.ceil(max(0, len(self.tokens) - 1 - self.context) / self.stride)
+
+    def __getitem__(self, index: int) -> Window:
+        start = index * self.stride
+        ids = self.tokens.ids[start : start + self.context + 1].astype(np.int64)
+        targets = np.where(self.tokens.trained(start + 1, start + len(ids)), ids[1:], IGNORED)
+        if index:
+            targets[: self.context - self.stride] = IGNORED
+        return ids[:-1], targets
+
+
+@dataclass(frozen=True)
+class _Amounts:
+    """How much is predicted. The loss is a mean over `units`: tokens, or passages."""
+
+    units: int
+    tokens: int
+    bytes: int
+
+    def present(self, scores: dict[str, float]) -> dict[str, Any]:
+        loss = scores["loss"]
+        with np.errstate(over="ignore"):
+            perplexity = float(np.exp(loss))
+        bits = loss * self.units / math.log(2) / max(self.bytes, 1)
+        return {**scores, "perplexity": perplexity, "bits_per_byte": bits, "tokens": self.tokens}
+
+
+def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
+    if settings.last_word and settings.stride:
+        raise BadInput("--last-word gives each passage one window. Leave out --stride.")
+    source = Source.find(data, settings)
+    loaded = load(target, trust_remote_code=settings.trust_remote_code)
+    model = loaded.model
+    context = settings.context or min(model.positions, LONGEST_USUAL_CONTEXT)
+    if context > model.positions:
+        raise BadInput(
+            f"--context {context} is longer than the {model.positions} positions of "
+            f"{target.name}. Use {model.positions} or less."
+        )
+    plan = _last_words if settings.last_word else _all_tokens
+    evaluation, amounts = plan(source, loaded.tokenizer, context, settings)
+    if settings.quantize:
+        tile(model, int8=True)
+        model.register_forward_pre_hook(_refuse_other_devices)
+    return Scoring(model, evaluation, amounts.present)
+
+
+def _all_tokens(
+    source: Source, tokenizer: Tokenizer, context: int, settings: Score
+) -> tuple[sr.Eval, _Amounts]:
+    stride = settings.stride or context
+    if stride > context:
+        raise BadInput(f"--stride {stride} would skip tokens. Use the context, {context}, or less.")
+    tokens = source.tokens(tokenizer)
+    amounts = _measure(tokens, tokenizer)
+    if not amounts.tokens:
+        raise BadInput(f"{source.label} has no token to predict after its first. Give more text.")
+    say(f"{source.describe(tokens)}; windows of {context:,}, {stride:,} apart")
+    windows = Windows(tokens, context, stride)
+    size = batch_size(context)
+    return sr.Eval(windows, _token_loss, count=_targets, collate=pad, batch_size=size), amounts
+
+
+def _last_words(
+    source: Source, tokenizer: Tokenizer, context: int, settings: Score
+) -> tuple[sr.Eval, _Amounts]:
+    passages = read_passages(source.files, settings)
+    made = [last_word_window(where, text, tokenizer, context) for where, text in passages]
+    if not made:
+        raise BadInput(f"{source.label} holds no passage. Name a file with text in it.")
+    say(f"{source.label}: {len(made):,} passages")
+    # Neighbours of one length need little padding.
+    windows = sorted((window for window, _ in made), key=lambda window: -len(window[0]))
+    tokens = sum(int((targets != IGNORED).sum()) for _, targets in windows)
+    size = batch_size(len(windows[0][0]))
+    return (
+        sr.Eval(windows, last_word_loss, count=_rows, collate=pad, batch_size=size),
+        _Amounts(len(windows), tokens, sum(length for _, length in made)),
+    )
+
+
+def _measure(file: TokenFile, tokenizer: Tokenizer) -> _Amounts:
+    """The tokens that are predicted, and the bytes of their text. An end of text has none."""
+
+    def length(ids: Any) -> int:
+        return len(tokenizer.decode(ids[ids != tokenizer.end_id].tolist()).encode())
+
+    tokens = size = 0
+    for start in range(1, len(file), _BLOCK):
+        counted = file.trained(start, min(start + _BLOCK, len(file)))
+        edges = start + np.flatnonzero(np.diff(counted, prepend=False, append=False))
+        for first, end in edges.reshape(-1, 2).tolist():
+            tokens += end - first
+            # The token before decides the spacing, and may begin the first character.
+            size += length(file.ids[first - 1 : end]) - length(file.ids[first - 1 : first])
+    return _Amounts(tokens, tokens, size)
+
+
+def _token_loss(model: LanguageModel, batch: Batch) -> Tensor:
+    nats, _ = predict(model, batch)
+    return nats.sum() / (batch[1] != IGNORED).sum().clamp(min=1)
+
+
+def _targets(batch: Batch) -> int:
+    return int((batch[1] != IGNORED).sum())
+
+
+def _rows(batch: Batch) -> int:
+    return len(batch[0])
+
+
+def _refuse_other_devices(_model: object, inputs: tuple[Tensor, ...]) -> None:
+    if not inputs[0].is_cpu:
+        raise BadInput("--quantize int8 runs on the CPU. Add --device cpu.")

@@ -1,0 +1,129 @@
+import http.server
+import subprocess
+import sys
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from steadyrun.errors import BadInput
+from steadyrun.recipes import hub
+
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
+PATTERNS = ("config.json", "merges.txt", *hub.WEIGHTS)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """A hub cache that holds someone/model, as the client lays it out."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    model = tmp_path / "models--someone--model"
+    snapshot = model / "snapshots" / COMMIT
+    for folder in (snapshot, model / "refs"):
+        folder.mkdir(parents=True)
+    (model / "refs" / "main").write_text(COMMIT)
+    for name in ("config.json", "model.safetensors"):
+        (snapshot / name).touch()
+    return snapshot
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    """A hub of our own. Fill the list with the status, error code and body of its one answer."""
+    answer, done = [], threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not answer:
+                done.wait()
+                return
+            status, code, body = answer
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *args):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield answer
+        done.set()
+        server.shutdown()
+
+
+def test_a_path_that_exists_wins_over_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert not hub.is_path("someone/model")
+    assert all(map(hub.is_path, ["./model", "/model", "a/b/c", "~/model", "my model"]))
+    (tmp_path / "someone" / "model").mkdir(parents=True)
+    folder, revision = hub.fetch("someone/model", ["config.json"])
+    assert (folder.resolve(), revision) == (tmp_path / "someone" / "model", None)
+
+
+def test_a_folder_without_safe_weights_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="does not exist"):
+        hub.fetch(str(tmp_path / "absent"), PATTERNS)
+    with pytest.raises(BadInput, match=r"holds no model\.safetensors"):
+        hub.fetch(str(tmp_path), PATTERNS)
+    (tmp_path / "pytorch_model.bin").touch()
+    with pytest.raises(BadInput, match="only as a pickle"):
+        hub.fetch(str(tmp_path), PATTERNS)
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_offline_a_cached_copy_serves_in_silence(cache, offline, capfd, revision):
+    assert hub.fetch("someone/model", PATTERNS, revision) == (cache, COMMIT)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_offline_without_a_whole_copy_says_so(cache, offline):
+    for name, revision in (("someone/other", None), ("someone/model", "f" * 40)):
+        with pytest.raises(BadInput, match=r"no cached copy.*out of reach"):
+            hub.fetch(name, PATTERNS, revision)
+    (cache / "model.safetensors").unlink()
+    with pytest.raises(BadInput, match="no cached copy"):
+        hub.fetch("someone/model", PATTERNS)
+
+
+def test_offline_half_of_the_shards_are_not_a_copy(cache, offline):
+    (cache / "model.safetensors").rename(cache / "model-00001-of-00002.safetensors")
+    with pytest.raises(BadInput, match="no cached copy"):
+        hub.fetch("someone/model", PATTERNS)
+    (cache / "model-00002-of-00002.safetensors").touch()
+    assert hub.fetch("someone/model", PATTERNS) == (cache, COMMIT)
+
+
+def test_a_hub_that_never_answers_is_given_up_for_the_cache(cache, answers, monkeypatch):
+    monkeypatch.setattr(hub, "_PATIENCE_SECONDS", 0.1)
+    assert hub.fetch("someone/model", PATTERNS) == (cache, COMMIT)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((404, "RepoNotFound", b""), "no model 'someone/other' on Hugging Face"),
+        ((403, "GatedRepo", b""), "is gated"),
+        ((200, "", b'{"id": "x", "siblings": [{"rfilename": "model.bin"}]}'), "only as a pickle"),
+    ],
+)
+def test_the_hubs_refusals_are_explained(cache, answers, answer, message):
+    answers += answer
+    with pytest.raises(BadInput, match=message):
+        hub.fetch("someone/other", PATTERNS)
+
+
+def test_importing_it_imports_nothing_slow():
+    slow = "{'torch', 'huggingface_hub', 'transformers'}"
+    code = f"import sys, steadyrun.recipes.hub; assert not {slow} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
