@@ -1,0 +1,193 @@
+"""Values for the settings that a run leaves open, from the sizes of model, data and device.
+
+Nothing here looks at a clock. Costs are counted in floating-point operations, or in the tokens
+that could be trained on for the same work.
+"""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from steadyrun.recipes.job import Request
+from steadyrun.recipes.lm.model import LanguageModel
+from steadyrun.recipes.lm.settings import Train
+
+
+@dataclass(frozen=True)
+class _Machine:
+    run_work: float  # about ten minutes' worth
+    context: int
+    most_step_tokens: int
+    sampled_token: float  # costs as much as this many trained ones
+    searched_token: float  # the work that passes while one token is searched for copies
+
+
+_LAPTOP = _Machine(
+    1e14, context=256, most_step_tokens=1 << 12, sampled_token=10, searched_token=2e3
+)
+_GPU = _Machine(3e16, context=1024, most_step_tokens=1 << 16, sampled_token=500, searched_token=5e5)
+
+_MOST_STEPS = 20_000
+_ACTIVATION_BYTES = 2e9  # where the device does not say what it has
+
+# Parts of the work of training. The rest of a tenth is left for saving.
+_SCORING, _SAMPLING = 0.04, 0.03
+_MOST_SCORINGS, _MOST_SAMPLINGS = 20, 10
+_FEWEST_SCORED, _ENOUGH_SCORED = 512, 1 << 18  # tokens
+_SHORTEST_SAMPLE, _LONGEST_SAMPLE = 16, 200
+# Work too small to be worth saving: any, and that on a set which the user chose.
+_TRIFLE, _TRIFLE_IF_ASKED = 2e10, 4e11
+
+_STOCK_RATES = {"sgd": (0.1, 0.01), "adafactor": (0.03, 0.002)}  # from scratch, and pretrained
+
+
+@dataclass(frozen=True)
+class Sizes:
+    parameters: int
+    trained_parameters: int
+    width: int
+    layers: int
+    context: int
+    windows: int  # in one epoch
+    scored_sets: int
+    scored_windows: int  # in the largest set
+
+    @classmethod
+    def of(cls, model: LanguageModel, context: int, windows: int, scored: list[int]) -> Self:
+        parameters, width = sum(p.numel() for p in model.parameters()), model.head.shape[1]
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        layers = max(1, round((parameters - model.head.numel()) / (12 * width**2)))
+        largest = max(scored, default=0)
+        return cls(parameters, trained, width, layers, context, windows, len(scored), largest)
+
+    @property
+    def window_work(self) -> float:
+        """Of a forward and a backward pass. The forward pass alone is a third of it."""
+        return 6.0 * (self.parameters + self.layers * self.context * self.width) * self.context
+
+
+def usual_context(positions: int, device: torch.device) -> int:
+    return min(positions, _machine(device).context)
+
+
+def choose(request: Request, settings: Train, sizes: Sizes) -> dict[str, Any]:
+    """A value for each setting that has a default here. Those that were chosen keep their own."""
+    chosen, machine = request.chosen, _machine(request.device)
+    is_scratch = settings.model == "scratch"
+    batch, steps = _length(chosen, sizes, machine, is_scratch)
+    step_work = batch * sizes.window_work
+    values = {
+        "batch_size": batch,
+        "anchor_every": _clamp(machine.run_work / step_work, 50, 1000),
+        "log_every": 1 if step_work > machine.run_work / 1000 or steps <= 100 else 10,
+        **({} if chosen.get("epochs") else {"steps": steps}),
+        **_update(request, settings, sizes, steps),
+        **_scoring(request, sizes, steps, step_work),
+        **_sampling(settings, sizes, machine, steps, step_work),
+    }
+    if (micro := _micro_batch(sizes, request.device, settings.recompute)) < batch:
+        values["micro_batch_size"] = micro
+    return values
+
+
+def _length(
+    chosen: Mapping[str, Any], sizes: Sizes, machine: _Machine, is_scratch: bool
+) -> tuple[int, int]:
+    """The size of a batch, and how many steps to plan for."""
+    epochs, fewest_tokens, enough_steps = (4, 1024, 2000) if is_scratch else (3, 512, 200)
+    windows = min(epochs * sizes.windows, machine.run_work / sizes.window_work)
+    tokens = _clamp(windows * sizes.context / enough_steps, fewest_tokens, machine.most_step_tokens)
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    batch = chosen.get("batch_size") or _clamp(tokens / sizes.context, processes, sizes.windows)
+    if chosen.get("epochs"):
+        return batch, math.ceil(chosen["epochs"] * sizes.windows / batch)
+    if isinstance(chosen.get("steps"), int):
+        return batch, max(1, chosen["steps"])
+    return batch, _clamp(windows / batch, enough_steps // 10, _MOST_STEPS)
+
+
+def _update(request: Request, settings: Train, sizes: Sizes, steps: int) -> dict[str, Any]:
+    is_scratch = settings.model == "scratch"
+    suits_muon = request.chosen.get("parallel") != "fsdp" and request.device.type != "xla"
+    optimizer = request.common.optimizer or ("muon" if is_scratch and suits_muon else "adamw")
+    if optimizer in _STOCK_RATES:
+        lr = _STOCK_RATES[optimizer][not is_scratch]
+    elif is_scratch:
+        lr = min(0.02, (1.3 if optimizer == "muon" else 0.4) / sizes.width)
+    else:
+        lr = 1e-3 if settings.lora else min(1e-3, 2e-4 * math.sqrt(1e8 / sizes.parameters))
+    if is_scratch and request.common.init_from:
+        lr /= 4  # the full rate would wash out what the weights know
+    is_endless = request.chosen.get("steps") == "forever"
+    return {
+        "optimizer": optimizer,
+        "lr": float(f"{lr:.2g}"),
+        "schedule": "constant" if is_endless else "wsd",
+        "decay_fraction": 0.5,
+        "warmup": _clamp(steps * (0.01 if is_scratch and optimizer == "muon" else 0.05), 2, 200),
+        "weight_decay": 0.1 if is_scratch and optimizer in ("muon", "adamw") else 0.0,
+        "clip": 1.0,
+    }
+
+
+def _scoring(request: Request, sizes: Sizes, steps: int, step_work: float) -> dict[str, Any]:
+    if not sizes.scored_sets:
+        return {}
+    common, every = request.common, request.chosen.get("eval_every")
+    work = sizes.scored_sets * sizes.window_work / 3  # for one window of each set
+    affordable = _SCORING * steps * step_work / work
+    windows = common.eval_examples
+    if windows is None:
+        # A run scores at least at its start and its end, and a longer one eight times or more.
+        times = steps / every + 1 if isinstance(every, int) else _clamp(steps / 25, 2, 8)
+        trifle = (_TRIFLE_IF_ASKED if common.val or common.val_fraction else _TRIFLE) / work
+        fewest = max(trifle, _FEWEST_SCORED / sizes.context, 1)
+        windows = int(max(fewest, min(affordable / times, _ENOUGH_SCORED / sizes.context)))
+    times = _clamp(affordable / min(windows, sizes.scored_windows) - 1, 1, _MOST_SCORINGS)
+    return {"eval_examples": windows, "eval_every": _interval(steps, times)}
+
+
+def _sampling(
+    settings: Train, sizes: Sizes, machine: _Machine, steps: int, step_work: float
+) -> dict[str, Any]:
+    token_work = machine.sampled_token * sizes.window_work / sizes.context
+    search_work = settings.samples * machine.searched_token * sizes.windows * sizes.context
+    affordable = _SAMPLING * steps * step_work
+    tokens = settings.sample_tokens or _clamp(
+        max(affordable / _clamp(steps / 50, 2, 4), _TRIFLE / 4) / token_work,
+        _SHORTEST_SAMPLE,
+        _LONGEST_SAMPLE,
+    )
+    times = _clamp(affordable / (tokens * token_work + search_work) - 1, 1, _MOST_SAMPLINGS)
+    return {"sample_tokens": tokens, "sample_every": _interval(steps, times)}
+
+
+def _micro_batch(sizes: Sizes, device: torch.device, recompute: bool) -> int:
+    room = _ACTIVATION_BYTES
+    if device.type == "cuda":
+        # Weights; gradients, two moments and a copy for saving; and half the rest to spare.
+        held = 4 * sizes.parameters + 16 * sizes.trained_parameters
+        room = (torch.cuda.get_device_properties(device).total_memory - held) / 2
+    # A block keeps about 24 vectors per token, and attention its weights unless it is fused.
+    block = 4 * (24 * sizes.width + 3 * max(4, sizes.width // 64) * sizes.context)
+    per_token = block + 4 * sizes.width * sizes.layers if recompute else block * sizes.layers
+    return max(1, int(room / (per_token * sizes.context)))
+
+
+def _interval(steps: int, times: int) -> int:
+    """A round number of steps that comes at most `times` in a run."""
+    exact = math.ceil(steps / times)
+    unit = 10 ** max(0, len(str(exact)) - 1) // 2 or 1
+    return int(math.ceil(exact / unit) * unit)
+
+
+def _machine(device: torch.device) -> _Machine:
+    return _LAPTOP if device.type in ("cpu", "mps") else _GPU
+
+
+def _clamp(value: float, least: int, most: int) -> int:
+    return max(least, min(int(value), most))

@@ -1,0 +1,97 @@
+"""Samples during training: printed, saved, and checked for text copied from the corpus."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import steadyrun as sr
+from steadyrun import console, files, seeds
+from steadyrun.intervals import Interval
+from steadyrun.recipes.lm import generation
+from steadyrun.recipes.lm.copying import find_copied
+from steadyrun.recipes.lm.holdout import Text
+from steadyrun.recipes.lm.model import LanguageModel
+from steadyrun.recipes.lm.sampling import Sampling
+from steadyrun.recipes.lm.tokenizer import Tokenizer
+
+
+class Sampler:
+    """A hook. Each step has its own file, so a resumed run rewrites rather than repeats."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        corpus: Sequence[Text],
+        prompt: str,
+        sampling: Sampling,
+        every: Interval,
+    ) -> None:
+        self._tokenizer, self._corpus = tokenizer, corpus
+        self._prompt, self._sampling, self._every = prompt, sampling, every
+        self._periodic = sr.every(every, lambda run, _: self._scheduled(run))
+        self._owed = False  # whether there was a step since the last sample
+
+    def __call__(self, run: sr.Run, event: sr.events.Event) -> None:
+        if isinstance(event, sr.events.Start):
+            run.command(self._commanded, name="sample")
+        if self._every == "never":
+            return
+        match event:
+            case sr.events.Step():
+                self._owed = True
+                self._periodic(run, event)
+            case sr.events.Start(step=0) | sr.events.End(state="finished"):
+                if run.agree(self._owed or (run.is_chief and not _path(run).exists())):
+                    self._scheduled(run)
+
+    def _scheduled(self, run: sr.Run) -> None:
+        self._owed = False
+        self._sample(run, self._prompt, _path(run))
+
+    def _commanded(self, run: sr.Run, prompt: str = "") -> str:
+        prompt = prompt or self._prompt
+        return self._sample(run, prompt, _path(run, f"-sent-{seeds.key(prompt) % 16**6:06x}"))
+
+    def _sample(self, run: sr.Run, prompt: str, path: Path) -> str:
+        with run.inference() as model:
+            texts = self._generate(run, cast(LanguageModel, model), prompt) if run.is_chief else []
+        records = [self._record(run, prompt, text) for text in texts]
+        if not records or run.stopping:
+            return ""
+        for record in records:
+            console.say(_shown(record))
+        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        path.parent.mkdir(exist_ok=True)
+        files.write(path, lines.encode(errors="replace"), durable=False)
+        return "\n\n".join(prompt + text for text in texts)
+
+    def _generate(self, run: sr.Run, model: LanguageModel, prompt: str) -> list[str]:
+        sampling = replace(self._sampling, seed=seeds.key(run.config.seed, "sample", run.step) >> 1)
+        texts = [""] * sampling.samples
+        for piece in generation.stream(model, self._tokenizer, prompt, sampling):
+            if run.stopping:
+                return []
+            texts[piece.sample] += piece.text
+        return texts
+
+    def _record(self, run: sr.Run, prompt: str, text: str) -> dict[str, Any]:
+        copied = find_copied(self._corpus, self._tokenizer, text, lambda: run.stopping)
+        return {"step": run.step, "prompt": prompt, "text": text, "copied": copied and vars(copied)}
+
+
+def _path(run: sr.Run, suffix: str = "") -> Path:
+    return Path(run.folder) / "samples" / f"step-{run.step:08}{suffix}.jsonl"
+
+
+def _shown(record: dict[str, Any]) -> str:
+    # Indented, so that the model's text cannot pass for one of our own messages.
+    text = textwrap.indent(record["prompt"] + record["text"], "  | ", lambda _: True)
+    copied = record["copied"]
+    excerpt = textwrap.shorten(copied["text"], 60, placeholder=" ...")
+    return (
+        f"Sample at step {record['step']:,}:\n{text.removesuffix(chr(10))}\n"
+        f"  Longest span copied from the training text: {copied['tokens']} tokens, {excerpt!r}"
+    )

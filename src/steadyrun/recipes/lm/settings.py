@@ -1,0 +1,66 @@
+"""The flags of `steadyrun train lm`. Imports no torch."""
+
+import math
+from dataclasses import dataclass
+
+from steadyrun.intervals import Interval, check_interval
+from steadyrun.recipes.lm.score_settings import Score
+from steadyrun.recipes.reading.settings import Reading
+from steadyrun.settings import setting
+
+__all__ = ["DEFAULT_MODEL", "Score", "Train", "parse_shares"]
+
+DEFAULT_MODEL = "openai-community/gpt2"
+
+
+def parse_shares(items: tuple[str, ...]) -> dict[str, float]:
+    shares = {}
+    for name, _, weight in (item.partition("=") for item in items):
+        try:
+            shares[name] = float(weight)
+        except ValueError:
+            shares[name] = math.nan
+        if not 0 < shares[name] < math.inf:
+            raise ValueError("expected a corpus and a weight above 0, such as wiki=3")
+    return shares
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Reading):
+    # Model
+    model: str = setting(
+        DEFAULT_MODEL, "a hub name, a folder, a run, or scratch", metavar="NAME|FOLDER|scratch"
+    )
+    layers: int | None = setting(None, "4 for scratch; fewer cuts a pretrained model", least=1)
+    heads: int | None = setting(None, "attention heads of a scratch model; else 4", least=1)
+    width: int | None = setting(None, "width of a scratch model; else 128", least=1)
+    positions: int | None = setting(None, "the most tokens that the model can see", least=1)
+    tokenizer: str | None = setting(
+        None, "a model's tokenizer, or char; char for scratch", metavar="NAME|char"
+    )
+    lora: int | None = setting(None, "train adapters of this rank alone", least=1, metavar="RANK")
+    trust_remote_code: bool = setting(False, "run the code that comes with the model")
+
+    # Training
+    context: int | None = setting(None, "tokens in a training window", least=1)
+    recut: bool | None = setting(
+        None,
+        "slide each window at random, for new cuts each epoch; on unless --epochs is 1 or less",
+    )
+    share: tuple[str, ...] = setting(
+        (),
+        "weight of a corpus given as NAME=PATH; repeatable; else their sizes",
+        check=parse_shares,
+        metavar="NAME=WEIGHT",
+    )
+    dropout: float | None = setting(None, "dropout rate", least=0, below=1)
+    noise: float = setting(0.0, "chance that an input token is replaced at random", least=0, most=1)
+    recompute: bool = setting(False, "save memory by running each block again for its gradient")
+
+    # Samples
+    sample_every: Interval | None = setting(
+        None, "how often to sample; else set by the sizes", check=check_interval, metavar="INTERVAL"
+    )
+    sample_prompt: str = setting("", "the text that samples continue")
+    sample_tokens: int | None = setting(None, "tokens in a sample; else set by the sizes", least=1)
+    samples: int = setting(1, "how many samples each time", least=1, most=1024)
