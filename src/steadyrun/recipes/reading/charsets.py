@@ -5,6 +5,7 @@ import contextlib
 import re
 
 from steadyrun.errors import BadInput
+from steadyrun.recipes.reading.code_pages import ASCII, guess_code_page
 from steadyrun.recipes.reading.raw import AnyPath, read_blocks, read_head
 from steadyrun.recipes.reading.settings import codec
 
@@ -13,23 +14,7 @@ _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _MARKS = {name: "\ufeff".encode(name) for name in (*_WIDE, "utf-8")}
 _SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\x93NUMPY", b"\xfd7zXZ")
 _CONTROLS = bytes(set(range(32)) - set(b"\a\b\t\n\v\f\r\x1b"))
-_ASCII = bytes(range(128))
-
-# Rarer code pages are left out: they win short samples by chance.
-_LEGACY = [
-    *(f"cp{number}" for number in (*range(1250, 1258), 850, 866, 874, 932, 949)),
-    *("iso8859_2", "iso8859_5", "koi8_r", "mac_roman", "euc_jp", "gb18030", "big5"),
-]
-_LEAST_EVIDENCE = 24  # bytes beyond ASCII, without which no code page is told from another
-_MOST_EVIDENCE = 1 << 18
-
-# What other code pages look like when read as Windows-1252.
-_NOT_WESTERN = re.compile(
-    r"[À-ÿ]{4,}"  # a word of accents alone
-    r"|[^\0-\x7f\xa0‘’“”«»–—…•·]{5,}"
-    r"|(?<=[a-z])[À-ÖØ-ÞŠŒŽŸ]"  # a capital within a word
-    r"|(?<=[A-Za-z])[¡-¬¯-³µ¶¸-¿ƒ†‡ˆ‰‹›˜‚„×÷](?=[A-Za-zÀ-ÿ])"  # a sign within a word
-)
+_EVIDENCE = 1 << 18  # bytes from which an encoding is told
 
 
 def choose_encoding(path: AnyPath, given: str | None) -> str:
@@ -73,61 +58,58 @@ def _wide(head: bytes) -> str | None:
     """UTF-16 or UTF-32 with no mark: the reading that is printable and has the most ASCII."""
     if b"\0" not in head:
         return None
-    shares = {}
+    # Text with stray zeros also reads as UTF-16, but as Chinese with hardly any ASCII.
+    narrow = head.replace(b"\0", b"")
+    has_strays = _is_utf8(narrow) and narrow.translate(None, _CONTROLS) == narrow
+    best, best_share = None, 0.5 if has_strays else 0.005
     for name in _WIDE:
         with contextlib.suppress(UnicodeError):
             text = codecs.getincrementaldecoder(name)().decode(head)
             unprintable = sum(not (char.isprintable() or char.isspace()) for char in text)
-            plain = len(text.encode("ascii", "ignore"))
-            # One zero is a stray, unless the file is that short.
-            if text and unprintable <= len(text) / 50 and plain >= min(2, len(text)):
-                shares[name] = plain / len(text)
-    best = max(shares, key=shares.__getitem__, default=None)
-    return best if best and shares[best] >= 0.02 else None
+            share = len(text.encode("ascii", "ignore")) / max(len(text), 1)
+            if unprintable <= len(text) / 100 and share > best_share:
+                best, best_share = name, share
+    return best
 
 
 def _narrow(path: AnyPath) -> str:
     """UTF-8 or a code page, told from the lines that are not ASCII, however late they come."""
-    evidence, complete = b"", True
-    for block in read_blocks(path):
+    evidence = b""
+    for block in read_blocks(path, _EVIDENCE):
         if not block.isascii():
             evidence += b"".join(line for line in block.splitlines(True) if not line.isascii())
-            if len(evidence) >= _MOST_EVIDENCE:
-                complete = False
+            if len(evidence) >= _EVIDENCE:
+                # End on a whole character: no encoding continues one with a space or a line end.
+                evidence = evidence[: max(map(evidence.rfind, b" \r\n")) + 1] or evidence
                 break
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(evidence, complete)
-    valid = text.encode("utf-8", "ignore").decode()
-    wrong = len(text) - len(valid)
-    # Code pages seldom form UTF-8 by chance. A UTF-8 file's bad bytes are named as it is read.
-    if len(valid) - len(valid.encode("ascii", "ignore")) >= wrong:
-        return "utf-8"
-    return _code_page(path, evidence if complete else evidence.rstrip(bytes(range(128, 256))))
-
-
-def _code_page(path: AnyPath, evidence: bytes) -> str:
-    beyond_ascii = len(evidence.translate(None, _ASCII))
-    with contextlib.suppress(UnicodeError):
-        odd = sum(map(len, _NOT_WESTERN.findall(evidence.decode("cp1252"))))
-        if odd <= beyond_ascii / 10:
-            return "cp1252"
-
-    from charset_normalizer import from_bytes
-
-    best = from_bytes(evidence, cp_isolation=_LEGACY, preemptive_behaviour=False).best()
-    if best and "cp1252" in best.could_be_from_charset:
-        return "cp1252"
-    if best and beyond_ascii >= _LEAST_EVIDENCE:
-        return codec(best.encoding)
+    if _is_mostly_utf8(evidence):
+        return "utf-8"  # any bad byte is named when the reading gets there
+    if found := guess_code_page(evidence):
+        return found
     raise BadInput(
         f"{path}:{_first_line_beyond_ascii(path)}: this is not UTF-8, and its encoding is unclear. "
         "Give --encoding (such as cp1252, cp1251 or shift_jis), or save the file as UTF-8."
     )
 
 
+def _is_utf8(start: bytes) -> bool:
+    return "\ufffd" not in codecs.getincrementaldecoder("utf-8")("replace").decode(start)
+
+
+def _is_mostly_utf8(evidence: bytes) -> bool:
+    """Code pages form UTF-8 by chance in a few characters, and hardly ever in a whole line."""
+    valid = evidence.decode("utf-8", "ignore")
+    wrong = len(evidence) - len(valid.encode())
+    if len(valid) - len(valid.encode("ascii", "ignore")) >= wrong:
+        return True
+    lines = evidence.splitlines(True)
+    return sum(_is_utf8(line + b" ") for line in lines) >= max(3, len(lines) / 10)
+
+
 def _first_line_beyond_ascii(path: AnyPath) -> int:
     line = 1
-    for block in read_blocks(path):
-        rest = block.lstrip(_ASCII)
+    for block in read_blocks(path, _EVIDENCE):
+        rest = block.lstrip(ASCII)
         line += block.count(b"\n", 0, len(block) - len(rest))
         if rest:
             break

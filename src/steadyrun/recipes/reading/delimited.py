@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from steadyrun.errors import BadInput
@@ -12,7 +12,7 @@ from steadyrun.recipes.reading.dialect import Dialect, Line, Record, first_recor
 from steadyrun.recipes.reading.header import USUAL_NAMES, count_titles, starts_with_header
 from steadyrun.recipes.reading.paths import extension
 from steadyrun.recipes.reading.settings import separator_character
-from steadyrun.recipes.reading.table import Row, Table, column_names, plain_name
+from steadyrun.recipes.reading.table import Row, Table, column_names, plain_name, take_sample
 from steadyrun.recipes.reading.text import read_lines
 
 _CANDIDATES = "\t,;|"
@@ -47,13 +47,12 @@ def open_delimited(
     def lines() -> Iterator[Line]:
         return itertools.islice(read_lines(path, encoding), bool(declared), None)
 
+    start = take_sample(lines(), lambda line: len(line[1]))
+
     def try_separator(character: str) -> _Layout:
-        dialect = Dialect(character)
+        dialect = Dialect.of(character, start)
         records = first_records(path, lines(), dialect)
-        if _is_padded(records):
-            dialect = replace(dialect, padded=True)
-            records = first_records(path, lines(), dialect)
-        titles = 0 if header is False else count_titles(records, names)
+        titles = 0 if header is False else count_titles(records, names, certain=bool(header))
         return _Layout(dialect, titles, records[titles:])
 
     if given := separator or (declared and declared[1]):
@@ -103,7 +102,7 @@ def _character(separator: str) -> str:
 
 
 def _best(path: Path, layouts: list[_Layout], names: Collection[str]) -> _Layout:
-    """The layout that cuts the rows evenly. A header, then the extension, settles a tie."""
+    """The layout that cuts the rows evenly. A known header, then the tab, settles a tie."""
     expected = _BY_EXTENSION.get(extension(path), ",")
     fallback = layouts[_CANDIDATES.index(expected)]
 
@@ -133,11 +132,6 @@ def _best(path: Path, layouts: list[_Layout], names: Collection[str]) -> _Layout
             f"{' or '.join(layout.dialect.name for layout in tied)}. Give --separator."
         )
     return tied[0]
-
-
-def _is_padded(records: list[Record]) -> bool:
-    later = [cell for _, cells in records for cell in cells[1:] if cell]
-    return bool(later) and all(cell.startswith(" ") for cell in later)
 
 
 def _used_width(records: list[Record]) -> int:

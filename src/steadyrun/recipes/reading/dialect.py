@@ -2,7 +2,7 @@
 
 import contextlib
 import csv
-import itertools
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,9 +11,12 @@ from pathlib import Path
 from steadyrun.errors import BadInput
 from steadyrun.recipes.reading import limits
 from steadyrun.recipes.reading.settings import SEPARATORS
+from steadyrun.recipes.reading.table import take_sample
 
 Line = tuple[int, str]
 Record = tuple[int, list[str]]  # the line on which it starts, and its cells
+
+_QUOTED = re.compile(r'"[^"]*("|$)')
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,11 @@ class Dialect:
         csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
         source = _Source(lines)
         for number, line in source:
-            if len(line) > limits.COLUMNS and line.count(self.separator) >= limits.COLUMNS:
-                self._check_width(path, number, line)
+            if len(line) >= limits.COLUMNS and self._count(line) >= limits.COLUMNS:
+                raise BadInput(
+                    f"{path}:{number}: this row has more than the limit of {limits.COLUMNS:,} "
+                    "cells. Check its line breaks, or give --separator."
+                )
             if '"' in line and self.separator != "\n":
                 cells = self._quoted(path, (number, line), source)
             else:
@@ -40,12 +46,17 @@ class Dialect:
             if any(map(str.strip, cells)):
                 yield number, cells
 
-    def _check_width(self, path: Path, number: int, line: str) -> None:
-        if '"' not in line:
-            raise BadInput(
-                f"{path}:{number}: this row has more than the limit of {limits.COLUMNS:,} cells. "
-                "Check its line breaks, or give --separator."
-            )
+    @classmethod
+    def of(cls, separator: str, lines: list[Line]) -> "Dialect":
+        """The dialect of a file that starts with these lines."""
+        bare = _QUOTED.sub("''", "\n".join(line for _, line in lines))
+        is_tight = re.search(f"{re.escape(separator)}[^ \n]", bare)
+        return cls(
+            separator, padded=separator not in "\t\n" and separator + " " in bare and not is_tight
+        )
+
+    def _count(self, line: str) -> int:
+        return _QUOTED.sub("", line).count(self.separator)
 
     def _plain(self, line: str) -> list[str]:
         cells = line.split(self.separator)
@@ -60,7 +71,7 @@ class Dialect:
             for line in source:
                 taken.append(line)
                 length += len(line[1]) + 1
-                if length > limits.RECORD:
+                if length > limits.RECORD or len(taken) > limits.ROW_LINES:
                     return
                 yield line[1] + "\n"
 
@@ -69,13 +80,13 @@ class Dialect:
         )
         with contextlib.suppress(csv.Error):
             cells = next(reader)
-            if self.separator != "\t" or not _are_whole_rows(taken, len(cells)):
+            if self.separator != "\t" or not _are_whole_rows(taken):
                 return cells
         if self.separator != "\t":
             raise BadInput(
-                f"{path}:{first[0]}: a quote opened in this row is not closed at the end of a cell "
-                f"(of at most {limits.RECORD:,} characters). Close it, and write a quote within a "
-                'cell as "". If the cells are not parted by '
+                f"{path}:{first[0]}: a quote opened in this row is not closed at the end of its "
+                f"cell, within {limits.RECORD:,} characters. Close it, and write a quote inside a "
+                'cell as "". If the separator is not the '
                 f"{self.name}, give --separator."
             )
         # Many programs write TSV with no quoting at all, so these quotes are part of the text.
@@ -83,12 +94,12 @@ class Dialect:
         return self._plain(first[1])
 
 
-def _are_whole_rows(lines: list[Line], width: int) -> bool:
+def _are_whole_rows(lines: list[Line]) -> bool:
     """Whether a TSV cell that seems to span lines is two stray quotes in different rows."""
     rows = [line for _, line in lines if line]
-    return len(rows) > 1 < width and all(
-        row.count("\t") == width - 1 and row[0] != "\t" for row in rows
-    )
+    tabs = rows[0].count("\t")
+    is_even = all(row.count("\t") == tabs and row[0] != "\t" for row in rows)
+    return len(rows) > 1 and tabs > 0 and is_even
 
 
 class _Source:
@@ -110,18 +121,15 @@ class _Source:
 
 def first_records(path: Path, lines: Iterable[Line], dialect: Dialect) -> list[Record]:
     """A sample, up to the first broken record. That one is reported when the table is read."""
-    records: list[Record] = []
-    length = 0
-    with contextlib.suppress(BadInput):
-        for record in itertools.islice(dialect.split(path, lines), limits.SAMPLE):
-            records.append(record)
-            length += sum(map(len, record[1]))
-            if length > limits.PIECE and len(records) > 2:
-                break
-    return records
+
+    def sound() -> Iterator[Record]:
+        with contextlib.suppress(BadInput):
+            yield from dialect.split(path, lines)
+
+    return take_sample(sound(), lambda record: sum(map(len, record[1])))
 
 
-def usual_width(records: list[Record]) -> int:
+def usual_width(records: Iterable[Record]) -> int:
     """The commonest number of cells; of equals, the largest."""
     counts = Counter(len(cells) for _, cells in records)
     return max(counts, key=lambda width: (counts[width], width), default=0)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from steadyrun.errors import BadInput
+from steadyrun.recipes.reading.json_values import mended
 from steadyrun.recipes.reading.parts import Part
 
 CHAT_NAMES = ("messages", "conversations", "conversation")
@@ -20,7 +21,7 @@ _SPEAKERS = {
 
 def as_text(where: str, name: str, cell: Any) -> str:
     """A cell as text, with the line ends that a file's text would have."""
-    if cell is None:
+    if cell is None or cell != cell:  # pandas writes NaN for a missing text
         return ""
     if isinstance(cell, bytes):  # older Parquet writers do not mark their strings
         with contextlib.suppress(UnicodeError):
@@ -34,11 +35,16 @@ def as_text(where: str, name: str, cell: Any) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
+def is_turn(value: Any) -> bool:
+    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value"})
+
+
 def as_turns(cell: Any) -> list[dict[str, Any]] | None:
     """The turns of a chat, if the cell holds one. In CSV it is written as JSON."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with contextlib.suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
+            cell = mended(json.loads(cell))
     if isinstance(cell, list) and cell and all(isinstance(turn, dict) for turn in cell):
         return cell
     return None
@@ -55,9 +61,9 @@ def chat_parts(where: str, turns: list[dict[str, Any]]) -> Iterator[Part]:
             raise BadInput(
                 f"{where}: a turn has the role {role!r:.40}. Use system, user, assistant or tool."
             )
-        if not fields.keys() & {"content", "value", "text", "tool_calls", "function_call"}:
+        if not fields.keys() & {"content", "value", "tool_calls", "function_call"}:
             raise BadInput(f"{where}: a turn of the {role} has no 'content'. Mend the record.")
-        text = _content(where, fields.get("content", fields.get("value", fields.get("text"))))
+        text = _content(where, fields.get("content", fields.get("value")))
         if not text.strip():
             continue
         if speaker == "Assistant" and fields.get("weight") != 0:

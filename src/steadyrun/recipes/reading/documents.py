@@ -1,5 +1,6 @@
 """Any file as documents for a language model."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from steadyrun import console
 from steadyrun.errors import BadInput
 from steadyrun.recipes.reading.charsets import choose_encoding, encoding_name
-from steadyrun.recipes.reading.dialogue import CHAT_NAMES, as_text, as_turns, chat_parts
+from steadyrun.recipes.reading.dialogue import CHAT_NAMES, as_text, as_turns, chat_parts, is_turn
 from steadyrun.recipes.reading.opening import open_table
 from steadyrun.recipes.reading.parts import Document, Part, Streamed
 from steadyrun.recipes.reading.paths import kind
@@ -63,6 +64,7 @@ def _from_text(path: Path, encoding: str) -> Documents:
 
 def _from_table(table: Table, wanted: str | None) -> Documents:
     words, to_parts = _layout(table, wanted)
+    warn_once = functools.cache(console.warn)
 
     def read() -> Iterator[Document]:
         empty, first = 0, ""
@@ -73,31 +75,26 @@ def _from_table(table: Table, wanted: str | None) -> Documents:
                 empty, first = empty + 1, first or row.where
         if empty:
             others = f" and {empty - 1:,} more" if empty > 1 else ""
-            console.warn(f"{first}: skipped this record{others}, with no text to train on")
+            warn_once(f"{first}: skipped this record{others}, with no text to train on")
 
     return Documents(f"{table.description}, {words}", read)
 
 
 def _layout(table: Table, wanted: str | None) -> _Layout:
     def holds_chats(column: str) -> bool:
-        return any(as_turns(row.cells[column]) for row in table.sample)
+        chats = (as_turns(row.cells[column]) for row in table.sample)
+        return any(turns and is_turn(turns[0]) for turns in chats)
 
     if wanted is None:
         if (chat := table.find(CHAT_NAMES)) and holds_chats(chat):
             return _chats(chat)
-        if answer := table.find(_ANSWER_NAMES):
-            if prompt := table.find(["prompt"]):
-                return (
-                    _chats(prompt, answer) if holds_chats(prompt) else _completions(prompt, answer)
-                )
-            if question := table.find(["instruction", "question"]):
-                return _instructions(question, table.find(["input", "context"]), answer)
+        answer, prompt = table.find(_ANSWER_NAMES), table.find(["prompt"])
+        if answer and prompt:
+            return (_chats if holds_chats(prompt) else _completions)(prompt, answer)
+        if answer and (question := table.find(["instruction", "question"])):
+            return _instructions(question, table.find(["input", "context"]), answer)
     column = table.text_column(wanted)
-    return (
-        _chats(column)
-        if table.find(CHAT_NAMES) == column and holds_chats(column)
-        else _texts(column)
-    )
+    return _chats(column) if holds_chats(column) else _texts(column)
 
 
 def _cell(row: Row, column: str) -> str:

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from steadyrun.recipes.reading.dialect import Record
+from steadyrun.recipes.reading.dialect import Record, usual_width
 from steadyrun.recipes.reading.table import TEXT_NAMES, count_words, plain_name
 
 USUAL_NAMES = frozenset(TEXT_NAMES) | {
@@ -18,22 +18,26 @@ _NUMBER = re.compile(r"[-+−]?[$€£]?[.,]?\d[\d.,:/ -]*([eE][-+]?\d+)?%?")  #
 _MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "\\n", "#n/a", "inf"})
 
 
-def count_titles(records: Sequence[Record], names: Collection[str]) -> int:
-    """How many records stand above a header. Without a header below them, none do."""
-    for index, (line, cells) in enumerate(records[:_TITLE_ROWS]):
+def count_titles(records: Sequence[Record], names: Collection[str], *, certain: bool) -> int:
+    """How many records stand above the header, which the user may be `certain` is there."""
+    for index in range(1, min(_TITLE_ROWS + 1, len(records) - 1)):
         above, rest = records[:index], records[index:]
-        named = _has_usual_name(rest, names)
-        if not above:
-            if named and len(rest) > 1 and _filled(cells) >= _filled(rest[1][1]):
-                return 0
+        line, cells = rest[0]
+        if len(cells) != usual_width(rest) or any(title == cells for _, title in above):
             continue
-        narrower = all(
+        is_narrower = all(
             len(title) < len(cells) or _filled(title) == 1 < _filled(cells) for _, title in above
         )
-        # As wide as the table, a title shows only by the blank line under it.
-        set_apart = named and index <= 3 and line > above[-1][0] + 1
-        if (narrower or set_apart) and starts_with_header(rest, names):
+        # As wide as the table, a title shows by its gaps or by the blank line under it.
+        is_apart = index <= 3 and (
+            line > above[-1][0] + 1 or all(_filled(title) < _filled(cells) for _, title in above)
+        )
+        if (is_narrower or is_apart) and _has_usual_name(rest, names):
             return index
+        if is_narrower and not _has_usual_name(records, names):
+            verdict = starts_with_header(rest, names)
+            if verdict or (certain and verdict is None):
+                return index
     return 0
 
 
@@ -85,9 +89,10 @@ def _vote(top: str, below: list[str]) -> str | None:
 
 
 def _columns(records: Sequence[Record]) -> list[tuple[str, list[str]]]:
-    (_, first), *rest = records
+    first = records[0][1]
+    rest = [cells for _, cells in records if cells != first]  # joined files repeat the header
     return [
-        (top.strip(), [cells[index].strip() for _, cells in rest if index < len(cells)])
+        (top.strip(), [cells[index].strip() for cells in rest if index < len(cells)])
         for index, top in enumerate(first[:200])
     ]
 
@@ -97,5 +102,4 @@ def _is_number(cell: str) -> bool:
 
 
 def _filled(cells: list[str]) -> int:
-    """How many cells there are up to the last that is not blank."""
-    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
+    return sum(bool(cell.strip()) for cell in cells)

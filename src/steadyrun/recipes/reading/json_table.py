@@ -7,9 +7,10 @@ from typing import Any
 from steadyrun.errors import BadInput
 from steadyrun.recipes.reading import limits
 from steadyrun.recipes.reading.charsets import encoding_name
-from steadyrun.recipes.reading.dialogue import CHAT_NAMES
+from steadyrun.recipes.reading.dialogue import CHAT_NAMES, is_turn
 from steadyrun.recipes.reading.json_values import Scanner
-from steadyrun.recipes.reading.table import TEXT_NAMES, Row, Table, plain_name, take_sample
+from steadyrun.recipes.reading.paths import extension
+from steadyrun.recipes.reading.table import Row, Table, plain_name, take_sample
 
 _LIST_NAMES = ("data", "records", "rows", "items", "examples", "documents", "results")
 
@@ -19,7 +20,8 @@ def open_json(path: Path, encoding: str) -> Table:
         return Scanner(path, encoding, limits.RECORD)
 
     opener = scan().peek()
-    wrapper = _wrapping_key(path, scan()) if opener == "{" else None
+    may_wrap = opener == "{" and extension(path) == ".json"
+    wrapper = _wrapping_key(path, scan()) if may_wrap else None
     is_list = opener == "[" and not _has_lists_as_lines(scan())
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
@@ -62,15 +64,9 @@ def _cells(where: str, value: Any) -> dict[str, Any] | None:
         return {"text": value}
     if not isinstance(value, list):
         raise BadInput(f"{where}: a record must be an object or a string, not {value!r:.40}.")
-    if value and _is_turn(value[0]):
+    if value and is_turn(value[0]):
         return {"messages": value}
     return {str(number): cell for number, cell in enumerate(value, 1)}
-
-
-def _is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and (
-        {"role", "content"} <= value.keys() or {"from", "value"} <= value.keys()
-    )
 
 
 def _lines(scanner: Scanner) -> Iterator[tuple[int, Any]]:
@@ -118,8 +114,8 @@ def _wrapping_key(path: Path, scanner: Scanner) -> str | None:
         return None
     lists = {key: value[0] for key, value in members.items() if isinstance(value, list) and value}
     texts = {plain_name(key) for key, value in members.items() if isinstance(value, str)}
-    if texts & {*TEXT_NAMES[:3], "prompt"} or any(
-        _is_turn(first) and plain_name(key) in (*CHAT_NAMES, "prompt")
+    if texts & {"text", "content", "body", "prompt"} or any(
+        is_turn(first) and plain_name(key) in (*CHAT_NAMES, "prompt")
         for key, first in lists.items()
     ):
         return None

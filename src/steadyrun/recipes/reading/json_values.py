@@ -74,7 +74,7 @@ class Scanner:
         if source.count("[") + source.count("{") > limits.NESTING and _is_too_deep(value):
             raise self._too_deep()
         self._move(end)
-        return _mended(value) if _ESCAPED_SURROGATE.search(source) else value
+        return mended(value) if _ESCAPED_SURROGATE.search(source) else value
 
     def items(self) -> Iterator[tuple[int, Any]]:
         """The line and the value of each item of the list that comes next."""
@@ -151,12 +151,12 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _mended(value: Any) -> Any:
+def mended(value: Any) -> Any:
     """`value` with U+FFFD for each half of an emoji, which no encoder would take."""
     if isinstance(value, str):
         return _SURROGATE.sub("\ufffd", value)
     if isinstance(value, list):
-        return [_mended(item) for item in value]
+        return [mended(item) for item in value]
     if isinstance(value, dict):
-        return {_mended(key): _mended(item) for key, item in value.items()}
+        return {mended(key): mended(item) for key, item in value.items()}
     return value

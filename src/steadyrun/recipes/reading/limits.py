@@ -8,6 +8,7 @@ SAMPLE = 200  # rows from which separator, header and columns are told
 RECORD = 50_000_000  # characters in a line, a row or a JSON record
 WHOLE_JSON = 1_000_000_000  # characters in a JSON file that is read as one value
 NESTING = 100  # levels of JSON
+ROW_LINES = 1_000_000  # lines over which one row's quoted cells may run
 COLUMNS = 100_000
 
 

@@ -12,6 +12,7 @@ import xxhash
 
 from steadyrun import console
 from steadyrun.errors import BadInput
+from steadyrun.recipes.reading import limits
 from steadyrun.recipes.reading.charsets import is_binary
 from steadyrun.recipes.reading.raw import AnyPath, read_blocks, read_head
 
@@ -65,7 +66,7 @@ def digest(files: Iterable[AnyPath]) -> str:
     whole = xxhash.xxh3_128()
     for file in files:
         one = xxhash.xxh3_128()
-        for block in read_blocks(file, unpack=False):
+        for block in read_blocks(file, limits.PIECE, unpack=False):
             one.update(block)
         whole.update(one.digest())
     return whole.hexdigest()
@@ -84,8 +85,8 @@ def _expand(item: str) -> list[Path]:
         return [path]
 
     skipped: Counter[str] = Counter()
-    files = list(_walk(matches, skipped, set()))
-    counts = " and ".join(f"{count:,} {why}" for why, count in sorted(skipped.items()))
+    files = list(_walk(matches, skipped, {Path(os.path.realpath(path))}))
+    counts = ", ".join(f"{count:,} {why}" for why, count in sorted(skipped.items()))
     if not files:
         note = f" (skipped: {counts})" if skipped else ""
         raise BadInput(f"{item} holds no data files{note}. Name text, CSV, JSON or Parquet files.")

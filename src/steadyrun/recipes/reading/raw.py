@@ -10,7 +10,6 @@ from io import BufferedIOBase
 from pathlib import Path
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import limits
 
 AnyPath = str | os.PathLike[str]
 
@@ -37,9 +36,9 @@ def open_bytes(path: AnyPath, *, unpack: bool = True) -> Iterator[BufferedIOBase
         raise BadInput(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def read_blocks(path: AnyPath, *, unpack: bool = True) -> Iterator[bytes]:
+def read_blocks(path: AnyPath, size: int, *, unpack: bool = True) -> Iterator[bytes]:
     with open_bytes(path, unpack=unpack) as file:
-        while block := file.read(limits.PIECE):
+        while block := file.read(size):
             yield block
 
 

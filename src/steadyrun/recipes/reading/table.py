@@ -3,6 +3,7 @@
 import itertools
 import re
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,7 +89,9 @@ class Table:
         worded = [name for name in words if words[name]]
         prose = [name for name in worded if words[name] >= 3]
         usual = [name for name in prose or worded if plain_name(name) in TEXT_NAMES]
-        candidates = usual or prose or worded or list(words)
+        # Where nothing reads as prose, the text may be missing, or lie deeper in the record.
+        unknown = [name for name in words if not self._holds_scalars(name)]
+        candidates = usual or prose or worded + unknown or list(words)
         if len(candidates) != 1:
             raise self._unsettled("cannot tell which column holds the text", flag)
         return candidates[0]
@@ -98,6 +101,10 @@ class Table:
         cells = (row.cells[column] for row in self.sample)
         counts = [count_words(cell) for cell in cells if isinstance(cell, str) and cell]
         return statistics.fmean(counts) if counts else 0
+
+    def _holds_scalars(self, column: str) -> bool:
+        cells = (row.cells[column] for row in self.sample)
+        return any(cell not in (None, "") and not isinstance(cell, list | dict) for cell in cells)
 
     def _unsettled(self, problem: str, flag: str) -> BadInput:
         names = ", ".join(name[:40] for name in self.columns[:50])
@@ -109,7 +116,7 @@ class Table:
 
 def plain_name(name: str) -> str:
     """A column's name without the differences that people do not mean."""
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
 def count_words(text: str) -> int:

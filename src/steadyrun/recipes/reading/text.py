@@ -17,7 +17,7 @@ def read_text(path: AnyPath, encoding: str | None = None) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(encoding)()
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     line, started = 1, False
-    for block in itertools.chain(read_blocks(path), [b""]):
+    for block in itertools.chain(read_blocks(path, limits.PIECE), [b""]):
         try:
             piece = line_ends.decode(decoder.decode(block, not block), not block)
         except UnicodeError as error:

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+
+from steadyrun.errors import BadInput
+from steadyrun.recipes.reading import limits, open_table, read_json
+
+RECORDS = [{"text": f"Café {n} 🙂\u2028]}}", "n": n + 0.25, "tags": ["a"]} for n in range(9)]
+LINES = [json.dumps(record) for record in RECORDS]
+FORMS = {
+    "lines": "\n".join(LINES),
+    "unescaped": "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS),
+    "joined with marks": "".join(f"\ufeff{line}\n" for line in LINES),
+    "indented objects": "".join(json.dumps(record, indent=2) for record in RECORDS),
+    "list": json.dumps(RECORDS),
+    "indented list": json.dumps(RECORDS, indent=2).encode("utf-16"),
+    "wrapped": json.dumps({"version": 12345.5, "fields": ["text"], "reviews": RECORDS, "z": {}}),
+    "other case": "\n".join(LINES).replace('"text": "Caf\\u00e9 5', '"TEXT": "Caf\\u00e9 5'),
+}
+
+
+def cells_of(path):
+    return [row.cells for row in open_table(path)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_records_read_the_same_in_every_layout_and_across_pieces(save, piece, form):
+    for size in (1000, 7):
+        piece(size)
+        assert cells_of(save("a.json", FORMS[form])) == RECORDS
+
+
+def test_rows_of_a_list_know_their_lines(save):
+    table = open_table(save("a.json", json.dumps({"data": RECORDS[:2]}, indent=1)))
+    assert [row.line for row in table] == [3, 10]
+    assert table.description == "UTF-8, JSON, the list 'data'"
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ('["a", "b"]', [{"text": "a"}, {"text": "b"}]),
+        ('"a"\nnull\n"b"', [{"text": "a"}, {"text": "b"}]),
+        ('{"poems": ["a"]}', [{"text": "a"}]),
+        ('["a", 1]\n["b", 0]', [{"1": "a", "2": 1}, {"1": "b", "2": 0}]),
+        ('{"text": "a", "tags": ["b"]}', [{"text": "a", "tags": ["b"]}]),
+        ('{"a": 1}\n{"b": 2}', [{"a": 1, "b": None}, {"a": None, "b": 2}]),
+        (r'["half \ud83d, whole \ud83d\ude42"]', [{"text": "half \ufffd, whole 🙂"}]),
+    ],
+)
+def test_other_shapes_of_record(save, content, cells):
+    assert cells_of(save("a.json", content)) == cells
+
+
+@pytest.mark.parametrize("number", [1, 7, 9])
+@pytest.mark.parametrize(
+    "broken",
+    ['{"text": "cut', '{"text": "a"', '{"text":', "{'text': 1}", "words", "7", "9" * 5000],
+    ids=lambda value: value[:12],
+)
+def test_a_broken_line_is_named(save, number, broken):
+    lines = [*LINES[: number - 1], broken, *LINES[number:]]
+    with pytest.raises(BadInput, match=rf"a\.jsonl:{number}: "):
+        cells_of(save("a.jsonl", "\n".join(lines)))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[\n{"text": "a"},\n{\n"text": b}]', r"a\.json:4: .*not valid JSON"),
+        ('[{"text": "a"}', "cut short"),
+        ('{"train": [{"a": 1}], "test": [{"a": 2}]}', r"several lists \(train, test\)"),
+        ("[]", "no records"),
+        ('[{"a": ' + "[" * 101 + "]" * 101 + "}]", "limit of 100 levels"),
+        ("[" * 100_000, "limit of 100 levels"),
+        ('\n["' + "x" * 300_000, r"a\.json:2: .*limit of 200,000 characters"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_broken_unclear_and_outsize_json_is_refused(save, piece, monkeypatch, content, message):
+    piece(10_000)
+    monkeypatch.setattr(limits, "RECORD", 200_000)
+    with pytest.raises(BadInput, match=message):
+        cells_of(save("a.json", content))
+
+
+def test_a_whole_value_is_read_with_nothing_after_it(save, piece):
+    piece(7)
+    assert read_json(save("a.json", json.dumps(RECORDS).encode("utf-16"))) == RECORDS
+    with pytest.raises(BadInput, match=r"a\.json:2: .*more follows"):
+        read_json(save("a.json", FORMS["lines"]))
+    with pytest.raises(BadInput, match="is empty"):
+        read_json(save("a.json", " \n"))
