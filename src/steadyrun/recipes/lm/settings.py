@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from steadyrun.intervals import Interval, check_interval
+from steadyrun.intervals import check_interval
 from steadyrun.recipes.lm.score_settings import Score
 from steadyrun.recipes.reading.settings import Reading
 from steadyrun.settings import setting
@@ -58,7 +58,7 @@ class Train(Reading):
     recompute: bool = setting(False, "save memory by running each block again for its gradient")
 
     # Samples
-    sample_every: Interval | None = setting(
+    sample_every: int | str | None = setting(
         None, "how often to sample; else set by the sizes", check=check_interval, metavar="INTERVAL"
     )
     sample_prompt: str = setting("", "the text that samples continue")
