@@ -35,6 +35,9 @@ def forms(header):
         "declared": "sep=:\n" + written(rows, delimiter=":"),
         "all quoted": written(rows, quoting=csv.QUOTE_ALL),
         "padded": clean.replace("d,", "d, ").replace(",".join(header), ", ".join(header)),
+        "padded unless quoted": clean.replace(",No", ", No").replace(
+            ",".join(header), ", ".join(header)
+        ),
         "crlf and bom": "\ufeff" + clean.replace("\n", "\r\n"),
         "cr": clean.replace("\n", "\r"),
         "utf-16": written(rows, delimiter="\t").encode("utf-16"),
@@ -84,6 +87,15 @@ def test_a_first_row_of_data_is_not_lost(save, rows):
     assert not table.has_header
     assert table.columns[0] == "1"
     assert cells_of(table) == rows
+
+
+@pytest.mark.parametrize(
+    "header", ["Review Text,Star Rating,Who", "Text,What they made of it,Name of the writer"]
+)
+def test_names_of_several_words_are_a_header(save, header):
+    rows = ["Loved every minute of it,good,Ann", "Awful,bad,Bo", "Not worth the time,bad,Cy"]
+    table = open_table(save("a.csv", "\n".join([header, *rows, "A joy to watch,good,Di"])))
+    assert table.columns == tuple(header.split(","))
 
 
 def test_an_unclear_first_row_asks_for_the_flag(save):

@@ -106,10 +106,11 @@ def _best(path: Path, layouts: list[_Layout], names: Collection[str]) -> _Layout
     expected = _BY_EXTENSION.get(extension(path), ",")
     fallback = layouts[_CANDIDATES.index(expected)]
 
-    def rank(layout: _Layout) -> tuple[bool, bool, bool, float]:
+    def rank(layout: _Layout) -> tuple[float, ...]:
         named = any(plain_name(cell[:100]) in names for cell in layout.records[0][1])
-        separator = layout.dialect.separator
-        return named, layout.fit > 0.9, separator == "\t", layout.fit
+        is_tab = layout.dialect.separator == "\t"
+        # A sample that broke off at once fits well, but shows nothing.
+        return named, layout.fit > 0.9, min(len(layout.records), 3), is_tab, layout.fit
 
     def is_plausible(layout: _Layout) -> bool:
         if layout.width < 2:

@@ -49,8 +49,8 @@ class Dialect:
     @classmethod
     def of(cls, separator: str, lines: list[Line]) -> "Dialect":
         """The dialect of a file that starts with these lines."""
-        bare = _QUOTED.sub("''", "\n".join(line for _, line in lines))
-        is_tight = re.search(f"{re.escape(separator)}[^ \n]", bare)
+        bare = _QUOTED.sub('""', "\n".join(line for _, line in lines))
+        is_tight = re.search(f'{re.escape(separator)}[^ "\n]', bare)
         return cls(
             separator, padded=separator not in "\t\n" and separator + " " in bare and not is_tight
         )

@@ -50,7 +50,7 @@ def starts_with_header(records: Sequence[Record], names: Collection[str]) -> boo
         if votes["name"] >= votes["value"]:
             return True
         return False if votes["value"] > 3 * votes["name"] else None
-    if votes["value"] or votes["sentence"] > votes["odd one out"]:
+    if votes["value"] or votes["long sentence"] or votes["sentence"] > votes["odd one out"]:
         return False
     return True if votes["odd one out"] > votes["sentence"] else None
 
@@ -59,7 +59,8 @@ def _has_usual_name(records: Sequence[Record], names: Collection[str]) -> bool:
     tops = [(plain_name(top[:100]), top, below) for top, below in _columns(records)]
     # In a row of data, "comment" or "question" may be a label.
     return any(name in names and below.count(top) <= 1 for name, top, below in tops) and not any(
-        _vote(top, below) == "sentence" and not top.endswith("?") for _, top, below in tops
+        _vote(top, below) in ("sentence", "long sentence") and not top.endswith("?")
+        for _, top, below in tops
     )
 
 
@@ -75,17 +76,18 @@ def _vote(top: str, below: list[str]) -> str | None:
         return "value"
     if numbers > 0.9 * len(values):
         return "name"
-    words = count_words(top)
+    words, lengths = count_words(top), [count_words(value) for value in values]
+    if values and statistics.median(lengths) < 3:
+        is_category = len(values) >= 4 and min(Counter(values).values()) > 1
+        return "odd one out" if is_category else None
+    if words >= 15 and not top.endswith("?"):
+        return "long sentence"
     if words >= 4 or top.endswith((".", "!", "。")) or "\n" in top:
         return "sentence"
-    if not values:
+    if not values or top.endswith((":", ",")):
         return None
-    lengths = [count_words(value) for value in values]
-    if words > 1 and words >= min(lengths):
-        return "sentence"
-    is_prose = statistics.median(lengths) >= 3 and min(lengths) > words
-    is_category = len(values) >= 4 and min(Counter(values).values()) > 1
-    return "odd one out" if is_prose or is_category else None
+    is_name = min(lengths) > words or not USUAL_NAMES.isdisjoint(plain_name(top).split())
+    return "odd one out" if is_name else None
 
 
 def _columns(records: Sequence[Record]) -> list[tuple[str, list[str]]]:
