@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from steadyrun.recipes.lm.kernels import is_eager_on_cpu
+
 _LEVELS = 1 << 16  # a rate is rounded to a multiple of 1 / _LEVELS
 _QUERIES = 128  # in a block
 
@@ -21,7 +23,7 @@ _QUERIES = 128  # in a block
 def dropout(x: Tensor, rate: float) -> Tensor:
     if rate == 0:
         return x
-    if not _is_eager_on_cpu(x):
+    if not is_eager_on_cpu(x):
         return F.dropout(x, rate)
     result: Tensor = _Dropout.apply(x, rate, _draw_seed())
     return result
@@ -31,7 +33,7 @@ def causal_attention(
     queries: Tensor, keys: Tensor, values: Tensor, rate: float, scale: float
 ) -> Tensor:
     """Each tensor is [batch, heads, length, head width]."""
-    if rate == 0 or not _is_eager_on_cpu(queries):
+    if rate == 0 or not is_eager_on_cpu(queries):
         return F.scaled_dot_product_attention(
             queries, keys, values, dropout_p=rate, is_causal=True, scale=scale
         )
@@ -40,10 +42,6 @@ def causal_attention(
     with torch.autocast("cpu", enabled=False):
         mixed: Tensor = _Attention.apply(*parts, rate, _draw_seed())
     return mixed.view_as(values).to(values.dtype)
-
-
-def _is_eager_on_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not torch.compiler.is_compiling()
 
 
 def _draw_seed() -> int:

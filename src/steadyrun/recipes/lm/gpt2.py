@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from steadyrun.errors import BadInput
 from steadyrun.recipes.lm.dropout import causal_attention, dropout
-from steadyrun.recipes.lm.kernels import Linear
+from steadyrun.recipes.lm.kernels import Linear, is_eager_on_cpu
+from steadyrun.recipes.lm.loss import cross_entropy, tied_lookup
 from steadyrun.recipes.lm.model import LanguageModel
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -216,9 +217,12 @@ class GPT2(LanguageModel):
     def new_cache(self, batch: int, length: int) -> list[Memory]:
         return [Memory(min(length, self.positions)) for _ in self.h]
 
-    def forward(self, tokens: Tensor, cache: list[Memory] | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, cache: list[Memory] | None = None, embedded: Tensor | None = None
+    ) -> Tensor:
         places = (cache[0] if cache else Memory(self.positions)).places(tokens)
-        x = dropout(self.wte(tokens) + self.wpe(places), self.dropout if self.training else 0.0)
+        x = (self.wte(tokens) if embedded is None else embedded) + self.wpe(places)
+        x = dropout(x, self.dropout if self.training else 0.0)
         for depth, block in enumerate(self.h):
             if cache:
                 x = block(x, cache[depth])
@@ -228,6 +232,12 @@ class GPT2(LanguageModel):
                 x = block(x)
         hidden: Tensor = self.ln_f(x)
         return hidden
+
+    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        if self.lm_head is not None or not is_eager_on_cpu(tokens):
+            return super().loss(tokens, targets)
+        embedded, head = tied_lookup(tokens, self.wte.weight)
+        return cross_entropy(self(tokens, embedded=embedded), head, targets)
 
     @classmethod
     def from_hf_tensors(cls, architecture: Architecture, tensors: Mapping[str, Tensor]) -> Self:
@@ -247,17 +257,19 @@ class GPT2(LanguageModel):
                     f"The weight {name} has shape {list(tensor.shape)} where the config needs "
                     f"{shape}. Check that they belong together."
                 )
-            state[name] = _other_layout(name, tensor).float()
+            # A copy, so that the model does not hold on to a mapped file.
+            state[name] = torch.empty(wanted.shape).copy_(_other_layout(name, tensor))
         model.load_state_dict(state, assign=True)
         return model
 
     def hf_tensors(self) -> dict[str, Tensor]:
         """The weights with transformers' names and layout. A tied head is left out."""
-        return {
-            name if name == "lm_head.weight" else f"transformer.{name}": _other_layout(name, tensor)
-            for name, tensor in self.state_dict().items()
-        }
+        tensors = {}
+        for name, tensor in self.state_dict().items():
+            prefix = "" if name == "lm_head.weight" else "transformer."
+            tensors[prefix + name] = _other_layout(name, tensor).contiguous()
+        return tensors
 
 
 def _other_layout(name: str, tensor: Tensor) -> Tensor:
-    return (tensor.T if name.endswith(_CONV1D) else tensor).contiguous()
+    return tensor.T if name.endswith(_CONV1D) else tensor

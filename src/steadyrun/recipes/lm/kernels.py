@@ -4,6 +4,7 @@ The choice comes from the CPU's features and never from a clock, because it deci
 of the weights. On every other device and precision these are torch's own products.
 """
 
+import ctypes
 import functools
 import os
 import platform
@@ -36,11 +37,30 @@ def training_kernel() -> str:
     return "onednn" if suits and has_onednn() else "plain"
 
 
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have glibc keep what one step frees for the next, for the rest of this process.
+
+    By default it hands a gigabyte back to the system after each step of GPT-2, and the next step
+    pays a page fault for every 4 kB of it. The peak is the same either way.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def is_eager_on_cpu(tensor: Tensor) -> bool:
+    """Where our own kernels serve. The compiler is given torch's, which it can fuse."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 def has_onednn() -> bool:
     return hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` by oneDNN, without a gradient. The operator is private to torch."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return result
@@ -65,7 +85,7 @@ class _OneDNNLinear(torch.autograd.Function):
         ctx.save_for_backward(inputs, weight)
         # The operator takes a matrix by rows or by columns; other strides make it crawl.
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
-        return onednn_linear(inputs, dense, bias)
+        return _onednn_linear(inputs, dense, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -81,8 +101,7 @@ class _OneDNNLinear(torch.autograd.Function):
 
 def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
-        and inputs.is_cpu
+        is_eager_on_cpu(inputs)
         and inputs.dtype == weight.dtype == torch.float32
         and inputs.numel() * len(weight) >= _SMALLEST
         and not torch.is_autocast_enabled("cpu")

@@ -1,0 +1,97 @@
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from steadyrun.recipes.lm import loss as chunked
+from tests.recipes.lm.small_models import batch_of, gradients, small_gpt2
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunked, "_CPU_LOGITS", 7 * 50)
+    monkeypatch.setattr(chunked, "_CPU_PART", 16)
+
+
+def plain_loss(model, tokens, targets):
+    return F.cross_entropy(model.logits(model(tokens)).flatten(0, 1).float(), targets.flatten())
+
+
+def masked_batch(model):
+    tokens, targets = batch_of(model, 3, 11)
+    targets[0, :9] = chunked.IGNORED
+    return tokens, targets
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("frozen", [(), ("wte", "lm_head"), ("h", "ln_f", "wpe")])
+def test_loss_and_gradients_are_those_of_the_whole_logits(tied, frozen):
+    model = small_gpt2(tied=tied)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.split(".")[0] not in frozen)
+    ours, plain = model.loss(*masked_batch(model)), plain_loss(model, *masked_batch(model))
+    assert_close(ours, plain)
+    assert_close(gradients(model, 3 * ours), gradients(model, 3 * plain))
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 4096)])
+def test_under_autocast_the_gradients_are_near_the_exact_ones(dtype, scale):
+    model = small_gpt2()
+    exact = gradients(model, plain_loss(model, *masked_batch(model)))
+    with torch.autocast("cpu", dtype):
+        loss = model.loss(*masked_batch(model))
+    assert loss.dtype == torch.float32
+    for name, gradient in gradients(model, loss * scale).items():
+        assert (gradient / scale - exact[name]).norm() < 10 * torch.finfo(dtype).eps * (
+            exact[name].norm()
+        ), name
+
+
+def test_a_wholly_masked_batch_gives_zero_and_zero_gradients():
+    model = small_gpt2()
+    tokens, targets = batch_of(model, 2, 8)
+    loss = model.loss(tokens, targets.fill_(chunked.IGNORED))
+    assert loss == 0
+    assert not any(gradient.any() for gradient in gradients(model, loss).values())
+
+
+def test_a_second_backward_pass_gives_the_same_gradient():
+    model = small_gpt2()
+    loss = model.loss(*masked_batch(model))
+    (first,) = torch.autograd.grad(2 * loss, model.head, retain_graph=True)
+    (second,) = torch.autograd.grad(2 * loss, model.head)
+    assert first.data_ptr() != second.data_ptr()
+    assert torch.equal(first, second)
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators, self.shapes = [], set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.operators.append(operator.overloadpacket.__name__)
+        self.shapes.add(getattr(result, "shape", None))
+        return result
+
+
+@pytest.mark.slow
+def test_no_whole_logits_are_made_and_scoring_makes_no_gradient():
+    hidden, head = torch.randn(33, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    targets = torch.randint(50, (33,))
+    with Watch() as training:
+        chunked.cross_entropy(hidden, head, targets).backward()
+    with Watch() as scoring, torch.no_grad():
+        chunked.cross_entropy(hidden, head, targets)
+    assert max(shape.numel() for shape in training.shapes if shape) == head.numel()
+    assert 3 * scoring.operators.count("mm") == training.operators.count("mm") > 0
+
+
+@pytest.mark.slow
+def test_a_step_reads_nothing_from_the_device():
+    model = small_gpt2(dropout=0.1).to("meta")  # which has shapes, but no values to read
+    tokens = torch.zeros(2, 8, dtype=torch.long, device="meta")
+    model.loss(tokens, tokens).backward()
+    assert model.head.grad.shape == model.head.shape
