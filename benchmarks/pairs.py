@@ -39,7 +39,10 @@ def report(**figures: float) -> None:
 
 
 def measure(command: Sequence[str]) -> Figures:
-    """Run a command. Gives its wall `seconds`, its `peak_gib` and what it last `report`ed."""
+    """Run a command. Gives its wall `seconds`, its `peak_gib` and what it last `report`ed.
+
+    On Linux the peak is never below this process's own, so load nothing large here.
+    """
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors)

@@ -1,5 +1,4 @@
 import pytest
-import torch
 from torch.testing import assert_close
 
 from steadyrun.errors import BadInput

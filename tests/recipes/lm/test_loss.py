@@ -90,8 +90,20 @@ def test_no_whole_logits_are_made_and_scoring_makes_no_gradient():
 
 
 @pytest.mark.slow
-def test_a_step_reads_nothing_from_the_device():
-    model = small_gpt2(dropout=0.1).to("meta")  # which has shapes, but no values to read
-    tokens = torch.zeros(2, 8, dtype=torch.long, device="meta")
-    model.loss(tokens, tokens).backward()
-    assert model.head.grad.shape == model.head.shape
+def test_a_step_reads_no_value_and_has_the_same_shapes_whatever_is_masked():
+    model = small_gpt2()
+    watches = []
+    for batch in (batch_of(model, 3, 11), masked_batch(model)):
+        with Watch() as watch:
+            gradients(model, model.loss(*batch))
+        watches.append(watch)
+    assert watches[0].shapes == watches[1].shapes
+    assert not {"_local_scalar_dense", "nonzero"} & set(watches[1].operators)
+
+
+@pytest.mark.slow
+def test_a_compiled_loss_gives_the_same_gradients():
+    model = small_gpt2(layers=1)
+    batch = batch_of(model, 1, 6)
+    compiled = torch.compile(model.loss, backend="aot_eager")
+    assert_close(gradients(model, compiled(*batch)), gradients(model, model.loss(*batch)))

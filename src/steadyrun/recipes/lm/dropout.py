@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from steadyrun.recipes.lm.kernels import is_eager_on_cpu
+from steadyrun.recipes.lm.kernels import Function, is_eager_on_cpu
 
 _LEVELS = 1 << 16  # a rate is rounded to a multiple of 1 / _LEVELS
 _QUERIES = 128  # in a block
@@ -64,7 +64,7 @@ class _Masks:
         return torch.from_numpy(kept).view(x.shape).to(x.dtype)
 
 
-class _Dropout(torch.autograd.Function):
+class _Dropout(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rate: float, seed: int) -> Tensor:
         ctx.draw = rate, seed
@@ -76,7 +76,7 @@ class _Dropout(torch.autograd.Function):
         return _Dropout.apply(grad, *ctx.draw), None, None
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(Function):
     """A block of queries at a time, against the keys up to it. No scores are kept."""
 
     @staticmethod

@@ -8,8 +8,9 @@ import ctypes
 import functools
 import os
 import platform
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +43,7 @@ def keep_freed_memory() -> None:
     """Have glibc keep what one step frees for the next, for the rest of this process.
 
     By default it hands a gigabyte back to the system after each step of GPT-2, and the next step
-    pays a page fault for every 4 kB of it. The peak is the same either way.
+    pays a page fault for every 4 kB of it.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
@@ -79,7 +80,11 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class _OneDNNLinear(torch.autograd.Function):
+class Function(torch.autograd.Function):
+    apply: ClassVar[Callable[..., Any]]  # torch leaves it untyped
+
+
+class _OneDNNLinear(Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from steadyrun.recipes.lm.kernels import is_eager_on_cpu, keep_freed_memory, linear
+from steadyrun.recipes.lm.kernels import Function, is_eager_on_cpu, keep_freed_memory, linear
 
 IGNORED = -100
 _CPU_LOGITS = 1 << 25  # in a chunk
@@ -45,7 +45,7 @@ def tied_lookup(tokens: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
     return both
 
 
-class _TiedLookup(torch.autograd.Function):
+class _TiedLookup(Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(tokens)
@@ -58,7 +58,7 @@ class _TiedLookup(torch.autograd.Function):
         return None, for_head.index_add_(0, tokens.flatten(), for_rows.flatten(0, -2))
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _CrossEntropy(Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, learning: bool

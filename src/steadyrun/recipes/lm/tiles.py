@@ -6,6 +6,7 @@ as memory allows. The outputs are cut into tiles, one bag each, which the thread
 """
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +29,8 @@ def tile(model: LanguageModel, *, int8: bool) -> None:
     if head is not None and head.numel() >= _SMALLEST:
         model.head_product = kind(head, None).forward
     for name in [name for name, _ in model.named_modules()]:  # no layer is held once replaced
-        layer = model.get_submodule(name)
-        is_plain = type(layer) in (nn.Linear, kernels.Linear) and isinstance(layer, nn.Linear)
+        layer: Any = model.get_submodule(name)
+        is_plain = type(layer) in (nn.Linear, kernels.Linear)
         if is_plain and layer.weight is not head and layer.weight.numel() >= _SMALLEST:
             model.set_submodule(name, kind(layer.weight, layer.bias))
 
@@ -55,7 +56,7 @@ class TiledLinear(nn.Module):
         count, width = len(self._tiles), self.in_features
         rows = inputs.numel() // width
         if rows <= _FEW_ROWS and self._has_bags():
-            factors = inputs.reshape(1, -1).expand(count, -1).reshape(-1)
+            factors = inputs.expand(count, *inputs.shape).reshape(-1)
             outputs = self._sum_bags(*_bags(count, rows, width), factors)
             if rows > 1:
                 outputs = outputs.view(count, rows, _TILE).transpose(0, 1)

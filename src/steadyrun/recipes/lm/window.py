@@ -1,7 +1,7 @@
 """The tokens that a model sees while it generates, and its cache of them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class Window:
         self.tokens = torch.tensor([prompt], device=model.head.device).expand(batch, -1)
         self._model = model
         self._size = size
-        self._is_cached = False
+        self._step: Callable[[Tensor], Tensor] | None = None  # set while a cache is valid
         self._training = [module for module in model.modules() if module.training]
         self._is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
 
@@ -29,15 +29,15 @@ class Window:
         self.tokens = torch.cat([self.tokens, tokens[:, None]], dim=1)
         if self.tokens.shape[1] > self._size:
             self.tokens = self.tokens[:, -max(1, self._size // 2) :]
-            self._is_cached = False
+            self._step = None
 
     def logits(self) -> Tensor:
         """The logits of the next token, [batch, vocab]. Call it once after each `append`."""
         with self._evaluating():
-            if self._is_cached:
+            if self._step:
                 return self._step(self.tokens[:, -1:])
             cache = self._model.new_cache(len(self.tokens), self._size)
-            self._step, self._is_cached = stepper(self._model, cache), True
+            self._step = stepper(self._model, cache)
             return self._model.logits(self._model(self.tokens, cache)[:, -1])
 
     @contextlib.contextmanager

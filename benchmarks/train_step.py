@@ -1,0 +1,111 @@
+"""A training step of GPT-2 124M on one window of 1,024 tokens in fp32, beside the Trainer.
+
+Both run their own loop on the CPU with fused AdamW, clipping and the same dropout, and save
+nothing on the way. The first step is not timed. Peak memory is that of the whole process, which
+for steadyrun includes the checkpoints at the start and the end.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import pairs
+
+MODEL = "openai-community/gpt2"
+RATE = 1e-5
+
+
+def steadyrun(windows, dropout: float, folder: Path, tick: Callable[[], None]) -> None:
+    import torch
+
+    import steadyrun as sr
+    from steadyrun.recipes.lm.loading import for_training
+
+    unset = dict.fromkeys(["tokenizer", "layers", "heads", "width", "positions", "lora"])
+    model = for_training(MODEL, dropout=dropout, trust_remote_code=False, assets={}, **unset).model
+    sr.Run(
+        folder,
+        model,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), RATE, fused=True),
+        tasks=sr.Task(
+            torch.utils.data.TensorDataset(windows[:, :-1], windows[:, 1:]),
+            lambda model, batch: model.loss(*batch),
+        ),
+        config=sr.Config(
+            steps=len(windows),
+            batch_size=1,
+            clip=1.0,
+            save_every="never",
+            device="cpu",
+            threads=torch.get_num_threads(),
+        ),
+        hooks={"clock": sr.every(1, lambda run, event: tick())},
+    ).fit()
+
+
+def trainer(windows, dropout: float, folder: Path, tick: Callable[[], None]) -> None:
+    from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            tick()
+
+    rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], dropout)
+    Trainer(
+        AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False, **rates),
+        TrainingArguments(
+            folder,
+            max_steps=len(windows),
+            per_device_train_batch_size=1,
+            learning_rate=RATE,
+            optim="adamw_torch_fused",
+            save_strategy="no",
+            use_cpu=True,
+        ),
+        train_dataset=[{"input_ids": row, "labels": row} for row in windows[:, :-1]],
+        callbacks=[Clock()],
+    ).train()
+
+
+CONTENDERS = {"steadyrun": steadyrun, "Trainer": trainer}
+
+
+def time_contender(args: argparse.Namespace) -> None:
+    import torch
+
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    windows, ends = torch.randint(50257, (1 + args.steps, args.context + 1)), []
+    with tempfile.TemporaryDirectory() as folder:
+        train = CONTENDERS[args.contender]
+        train(windows, args.dropout[0], Path(folder), lambda: ends.append(time.perf_counter()))
+    pairs.report(speed=args.steps * args.context / (ends[args.steps] - ends[0]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dropout", type=float, nargs="+", default=[0.0, 0.1])
+    parser.add_argument("--steps", type=int, default=2, help="how many are timed")
+    parser.add_argument("--context", type=int, default=1024)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=pairs.ROUNDS)
+    parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.contender:
+        time_contender(args)
+        return
+
+    print(pairs.HEADER)
+    for rate in args.dropout:
+        commands = {n: pairs.again("--contender", n, "--dropout", rate) for n in CONTENDERS}
+        results = pairs.compare(commands, args.rounds)
+        work = f"training GPT-2 124M, 1×{args.context}, dropout {rate:g}"
+        print(results.row(work, "speed", *CONTENDERS, unit="tokens/s"))
+        print(results.row("its peak memory", "peak_gib", *CONTENDERS, unit="GiB"), flush=True)
+
+
+if __name__ == "__main__":
+    main()
