@@ -3,6 +3,7 @@ import itertools
 import json
 import random
 import string
+import sys
 import tracemalloc
 
 import pytest
@@ -189,6 +190,8 @@ def test_an_endless_stream_does_not_grow():
         take(pieces, 500)
         longest = max(map(len, model.prompts))
         model.prompts.clear()
+        # Python's own cache of attribute names fills slowly, up to a bound.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert longest == 4

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -107,3 +108,35 @@ def test_a_compiled_loss_gives_the_same_gradients():
     batch = batch_of(model, 1, 6)
     compiled = torch.compile(model.loss, backend="aot_eager")
     assert_close(gradients(model, compiled(*batch)), gradients(model, model.loss(*batch)))
+
+
+class Call(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch):
+        return self.model.loss(*batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_gradients_accumulate_under_distributed_wrappers(kind):
+    from torch.distributed.fsdp import fully_shard
+
+    model = small_gpt2()
+    wanted = gradients(model, 2 * plain_loss(model, *masked_batch(model)))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        call, mesh = Call(model), dist.device_mesh.init_device_mesh("cpu", (1,))
+        if kind == "ddp":
+            call = torch.nn.parallel.DistributedDataParallel(call, find_unused_parameters=True)
+        else:
+            for unit in (*model.h, call):
+                fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        for _ in range(2):
+            call(masked_batch(model)).backward()
+        found = {n: getattr(p.grad, "_local_tensor", p.grad) for n, p in model.named_parameters()}
+    finally:
+        dist.destroy_process_group()
+    assert_close(found, wanted)

@@ -6,13 +6,14 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from steadyrun.recipes.lm import engine
+from steadyrun.recipes.lm import engine, tiles
 from steadyrun.recipes.lm.generation import stream
 from steadyrun.recipes.lm.sampling import Engine, Sampling
 from steadyrun.recipes.lm.tiles import Int8Linear, TiledLinear, tile
+from tests.recipes.lm.saved_models import TOKENS, save_with_transformers
 from tests.recipes.lm.small_models import batch_of, small_gpt2
 
-SHAPES = [(1, 1, 40), (3, 1, 40), (2, 40), (2, 30, 40)]
+SHAPES = [(1, 1, 40), (3, 1, 40), (2, 40), (2, 30, 40), (0, 40)]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -58,6 +59,19 @@ def test_int8_costs_gpt2_under_a_hundredth_of_its_loss():
         tokens = torch.tensor(loaded.tokenizer.encode(pydoc_data.topics.topics["types"])[:385])
         losses.append(F.cross_entropy(model.logits(model(tokens[None, :-1]))[0], tokens[1:]).item())
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma2", "phi", "opt", "mamba", "openai-gpt"])
+def test_unusual_heads_and_caches_survive_tiling(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiles, "_SMALLEST", 0)
+    theirs = save_with_transformers(tmp_path, kind)
+    loaded = engine.load(str(tmp_path), Engine(device="cpu"))
+    tokens, sampling = TOKENS[:1], Sampling(tokens=6, temperature=0, ignore_end=True)
+    prompt = loaded.tokenizer.decode(tokens[0])
+    for piece in stream(loaded.model, loaded.tokenizer, prompt, sampling):
+        assert piece.token == theirs(tokens).logits[0, -1].argmax()
+        tokens = F.pad(tokens, (0, 1), value=piece.token)
 
 
 @pytest.mark.slow

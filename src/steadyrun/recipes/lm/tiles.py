@@ -55,7 +55,7 @@ class TiledLinear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         count, width = len(self._tiles), self.in_features
         rows = inputs.numel() // width
-        if rows <= _FEW_ROWS and self._has_bags():
+        if 0 < rows <= _FEW_ROWS and self._has_bags():
             factors = inputs.expand(count, *inputs.shape).reshape(-1)
             outputs = self._sum_bags(*_bags(count, rows, width), factors)
             if rows > 1:
@@ -64,7 +64,7 @@ class TiledLinear(nn.Module):
             inputs = inputs.contiguous()
             products = [kernels.linear(inputs, self._unpack(packed).T) for packed in self._tiles]
             outputs = torch.cat(products, dim=-1)
-        outputs = outputs.reshape(*inputs.shape[:-1], -1)
+        outputs = outputs.reshape(*inputs.shape[:-1], count * _TILE)
         if self.out_features % _TILE:
             outputs = outputs[..., : self.out_features].contiguous()
         return outputs if self.bias is None else outputs.add_(self.bias)
