@@ -50,7 +50,8 @@ def test_each_document_ends_with_one_end_of_text_id(tmp_path):
 def test_the_cache_is_keyed_by_content_tokenizer_and_options(tmp_path, writes):
     path = save(tmp_path / "a.csv", "title,text\nthe king,men ran\na king,men sang\n")
     first = tokens_of(path)
-    assert tokens_of(path := path.rename(tmp_path / "moved.csv")).path == first.path
+    path = path.rename(tmp_path / "moved.csv")
+    assert tokens_of(path).path == first.path
     assert len(writes) == 1
     tokens_of(path, family="split")
     tokens_of(path, text_column="title")

@@ -10,15 +10,11 @@ from steadyrun.recipes.lm.tokenizer import character_tokenizer, tokenizer_from_f
 END = "<|endoftext|>"
 FAMILIES = ("gpt2", "split", "sentencepiece", "char")
 
-_WORDS = (
-    "the a king's men sang, ran. 1234567 aaaa abab ==== Привет 日本語 🙂 we'll \n \n\n \t".split(
-        " "
-    )
-)
+_SENTENCE = "the a king's men sang, ran. 1234567 aaaa abab ==== Привет 日本語 🙂 we'll \n \n\n \t"
 
 
 def prose(words, seed=0):
-    return " ".join(random.Random(seed).choices([*_WORDS, " "], k=words))
+    return " ".join(random.Random(seed).choices([*_SENTENCE.split(" "), " "], k=words))
 
 
 @functools.cache

@@ -40,7 +40,7 @@ _MOST_SCORINGS, _MOST_SAMPLINGS = 20, 10
 _FEWEST_SCORED, _ENOUGH_SCORED = 512, 1 << 18  # tokens
 _SHORTEST_SAMPLE, _LONGEST_SAMPLE = 16, 200
 # Work too small to be worth saving: any, and that on a set which the user chose.
-_TRIFLE, _TRIFLE_IF_ASKED = 2e10, 4e11
+_TRIFLE, _TRIFLE_IF_ASKED = 1e10, 4e11
 
 _STOCK_RATES = {"sgd": (0.1, 0.01), "adafactor": (0.03, 0.002)}  # from scratch, and pretrained
 
