@@ -1,0 +1,1 @@
+"""Text classification, with adversarial and semi-supervised training."""

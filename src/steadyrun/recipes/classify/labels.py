@@ -1,0 +1,94 @@
+"""The classes of a data set, and a held-out part with its share of each. Imports no torch."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from steadyrun import console, seeds
+from steadyrun.errors import BadInput
+from steadyrun.recipes.classify.examples import Example, label_key
+
+_NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
+_FEW = 20  # among fewer examples than this, a class of one is no surprise
+
+
+def find_classes(examples: Sequence[Example]) -> list[str]:
+    """The sorted labels, each in its commonest spelling. Refuses what cannot be labels."""
+    groups = _by_class(examples)
+    if len(groups) < 2:
+        raise BadInput(
+            f"{examples[0].where}: every example has the label {examples[0].label[:40]!r}. "
+            "A classifier needs two classes or more. Add examples, or check --label-column."
+        )
+    if len(examples) >= _FEW:
+        _check_rare(groups, len(examples))
+    order = sorted(groups, key=lambda k: (0, float(k), k) if _NUMBER.fullmatch(k) else (1, 0, k))
+    spellings = [Counter(example.label for example in groups[key]) for key in order]
+    for spelled in spellings:
+        if len(spelled) > 1:
+            console.say(f"The labels {_listed(spelled)} count as one class.")
+    return [spelled.most_common(1)[0][0] for spelled in spellings]
+
+
+def targets(examples: Iterable[Example], classes: Sequence[str], remedy: str) -> list[int]:
+    """Each example's place in `classes`."""
+    places = {label_key(name): place for place, name in enumerate(classes)}
+    found = []
+    for example in examples:
+        if (place := places.get(label_key(example.label))) is None:
+            raise BadInput(
+                f"{example.where}: the label {example.label[:40]!r} is not one of the model's "
+                f"classes: {_listed(classes)}. {remedy}"
+            )
+        found.append(place)
+    return found
+
+
+def hold_out(
+    examples: Sequence[Example], fraction: float, seed: int
+) -> tuple[list[Example], list[Example]]:
+    """Training and held-out examples. Copies of a text stay together, and no class is used up."""
+    held: set[str] = set()
+    kept: set[str] = set()
+    for group in _by_class(examples).values():
+        texts = sorted({e.text for e in group}, key=lambda text: seeds.key(seed, "hold-out", text))
+        held.update(texts[: round(fraction * len(texts))])
+        kept.add(texts[-1])
+    held -= kept
+    return [e for e in examples if e.text not in held], [e for e in examples if e.text in held]
+
+
+def _by_class(examples: Iterable[Example]) -> dict[str, list[Example]]:
+    groups = defaultdict(list)
+    for example in examples:
+        groups[label_key(example.label)].append(example)
+    return groups
+
+
+def _check_rare(groups: dict[str, list[Example]], total: int) -> None:
+    """A title, a wrapped line or a file with no labels shows as classes of one example."""
+    numbered = sum(len(group) for key, group in groups.items() if _NUMBER.fullmatch(key))
+    words = [group[0] for key, group in groups.items() if not _NUMBER.fullmatch(key)]
+    lone = [group[0] for group in groups.values() if len(group) == 1]
+    if words and numbered >= 0.9 * total and (odd := [e for e in words if e in lone]):
+        raise BadInput(
+            f"{odd[0].where}: the label {odd[0].label[:40]!r} occurs only here, and the others "
+            "are numbers. Mend or remove the line."
+        )
+    if len(lone) > total / 5:
+        raise BadInput(
+            f"{lone[0].where}: {len(lone):,} labels occur only once, such as "
+            f"{lone[0].label[:40]!r}, so they do not seem to be classes. Start each line with "
+            "its label, or for a table give --label-column and --separator."
+        )
+    if lone:
+        others = f", as do {len(lone) - 1:,} more" if len(lone) > 1 else ""
+        console.warn(
+            f"{lone[0].where}: the label {lone[0].label[:40]!r} occurs only once{others}. "
+            "Check that it is meant as a class."
+        )
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = [repr(name[:40]) for name in names]
+    return ", ".join(shown[:20]) + (", ..." if len(shown) > 20 else "")
