@@ -1,4 +1,4 @@
-"""`steadyrun generate`: stream text from a language model."""
+"""Stream text from a language model."""
 
 from __future__ import annotations
 
@@ -7,17 +7,16 @@ import collections
 import contextlib
 import dataclasses
 import io
-import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadyrun import console
 from steadyrun.cli import flags
-from steadyrun.errors import BadInput, Interrupted
+from steadyrun.errors import BadInput
 from steadyrun.recipes.lm.sampling import Engine, Sampling
 
 if TYPE_CHECKING:
@@ -37,30 +36,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_settings(parser, flags.Machine, without=("device", "precision"))
 
 
-def execute(args: argparse.Namespace) -> int | None:
+def execute(args: argparse.Namespace) -> int:
     sampling, engine = Sampling(**flags.given(args, Sampling)), Engine(**flags.given(args, Engine))
     threads = flags.Machine(**flags.given(args, flags.Machine)).threads
     _check(args, sampling)
-    for channel, errors in ((sys.stdout, "backslashreplace"), (sys.stdin, "replace")):
-        if isinstance(channel, io.TextIOWrapper):
-            channel.reconfigure(errors=errors)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     prompt = args.prompt
     if (piped := _read_once(sampling.prompt_file)) is not None:
         prompt, sampling = piped, dataclasses.replace(sampling, prompt_file=None)
 
     session = _Session(sampling, as_json=args.json)
-    try:
-        with _handling(SIGTERM=_terminate, SIGUSR1=session.clear):
-            session.load(args.target, engine, threads)
-            status = session.converse() if args.interactive else session.answer(prompt)
-        if args.json:
-            flags.print_json(session.records)
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        # Python flushes once more as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    with contextlib.ExitStack() as stack:
+        before = signal.signal(signal.SIGUSR1, lambda *_: session.clear())
+        stack.callback(signal.signal, signal.SIGUSR1, before)
+        session.load(args.target, engine, threads)
+        status = session.converse() if args.interactive else session.answer(prompt)
+    if args.json:
+        flags.print_json(session.records)
     return status
 
 
@@ -133,7 +126,7 @@ class _Session:
                         self._show(piece.text)
         except KeyboardInterrupt:
             status = 130
-        except Interrupted:
+        except SystemExit:  # which SIGTERM raises
             status = 143
         for sample, text in enumerate(map("".join, texts)):
             if sample:
@@ -188,8 +181,8 @@ def _obey_lines(stream: Stream) -> None:
     commands = {b"stop": stream.stop, b"clear": stream.clear, b"clear-context": stream.clear}
 
     def listen() -> None:
-        if hasattr(signal, "SIGTTIN"):  # else reading would suspend a job in the background
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
+        # Else reading a terminal would suspend a job in the background.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
         # Unbuffered, since Python cannot exit while a thread holds the lock of sys.stdin.
         with contextlib.suppress(OSError), io.FileIO(0, closefd=False) as lines:
             while line := lines.readline(4096):
@@ -200,18 +193,3 @@ def _obey_lines(stream: Stream) -> None:
 
     if sys.stdin is not None:
         threading.Thread(target=listen, daemon=True).start()
-
-
-def _terminate() -> None:
-    raise Interrupted(143)
-
-
-@contextlib.contextmanager
-def _handling(**actions: Callable[[], None]) -> Iterator[None]:
-    """Act on those of the named signals that this system has."""
-    known = {getattr(signal, name): act for name, act in actions.items() if hasattr(signal, name)}
-    with contextlib.ExitStack() as stack:
-        for number in known:
-            before = signal.signal(number, lambda caught, _: known[caught]())
-            stack.callback(signal.signal, number, before)
-        yield
