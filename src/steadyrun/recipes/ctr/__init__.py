@@ -1,0 +1,1 @@
+"""Click prediction, and any other yes-or-no label of a table of numbers and categories."""

@@ -1,0 +1,143 @@
+"""Rows converted once into a file of records, and read from it through a memory map. No torch."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+
+from steadyrun import console, files, seeds
+from steadyrun.errors import BadInput, Error
+from steadyrun.recipes import reading
+from steadyrun.recipes.ctr.columns import Columns, Records, read_records
+from steadyrun.recipes.ctr.settings import Format
+from steadyrun.recipes.lm import cache
+from steadyrun.settings import pick
+
+_VERSION = 1  # raise it when a cell gets another meaning
+_CHECKSUM = 16  # bytes after the records
+
+
+@dataclass(frozen=True, eq=False)
+class Clicks:
+    """The records of a file, without those at the sorted positions `held`."""
+
+    path: Path
+    record: np.dtype[np.void]
+    checksum: str
+    held: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    only_held: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.checksum}-{len(self.held)}-{self.only_held:d}"
+
+    def __len__(self) -> int:
+        return len(self.held) if self.only_held else len(self._records) - len(self.held)
+
+    def __getitem__(self, index: int) -> np.void:
+        record: np.void = self.__getitems__([index])[0]
+        return record
+
+    def __getitems__(self, indices: Sequence[int]) -> Records:
+        at = np.asarray(indices, np.int64)
+        if self.only_held:
+            return self._records[self.held[at]]
+        return self._records[at + self._kept_before.searchsorted(at, "right")]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker maps the file itself, instead of being sent all of it."""
+        return {name: value for name, value in vars(self).items() if name != "_records"}
+
+    def split(self, count: int) -> tuple["Clicks", "Clicks"]:
+        """Hold out one row from each of `count` equal stretches, however the file is sorted."""
+        edges = [stretch * len(self) // count for stretch in range(count + 1)]
+        held = [edges[n] + seeds.key(n) % (edges[n + 1] - edges[n]) for n in range(count)]
+        kept = dataclasses.replace(self, held=np.array(held, np.int64))
+        return kept, dataclasses.replace(kept, only_held=True)
+
+    def sample(self, most: int) -> Records:
+        """Rows from all over the file."""
+        return self.__getitems__(range(0, len(self), -(-len(self) // most)))
+
+    @functools.cached_property
+    def _records(self) -> Records:
+        count = (self.path.stat().st_size - _CHECKSUM) // self.record.itemsize
+        return np.asarray(np.memmap(self.path, self.record, "r", shape=count))
+
+    @functools.cached_property
+    def _kept_before(self) -> NDArray[np.int64]:
+        return self.held - np.arange(len(self.held))
+
+
+def load_clicks(paths: Iterable[str], columns: Columns, format: Format) -> Clicks:
+    """The rows of `paths`, from the cache. Of several processes, one fills it and the rest wait."""
+    sources = reading.find_files(paths)
+    kinds = [reading.kind(source) for source in sources]
+    how = _VERSION, dataclasses.asdict(columns), pick(Format, vars(format)), kinds
+    key = files.checksum(f"{reading.digest(sources)} {how}".encode())
+    path = cache.folder().with_name("clicks") / key / "records"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(path.with_name("lock")):
+            if (checksum := _verify(path)) is None:
+                for partial in path.parent.glob(f"{files.TEMPORARY}*"):
+                    partial.unlink()
+                files.write(path, _convert(sources, columns, format))
+                checksum = _verify(path)
+    except OSError as error:
+        raise Error(
+            f"Cannot keep the converted rows in {path.parent}: {error.strerror or error}. "
+            "Set STEADYRUN_CACHE to a writable folder with room."
+        ) from None
+    if checksum is None:
+        raise Error(f"{path} does not read back as written. Set STEADYRUN_CACHE to another disk.")
+    return Clicks(path, columns.record, checksum)
+
+
+def _convert(sources: Sequence[Path], columns: Columns, format: Format) -> Iterator[bytes]:
+    checksum, count = xxhash.xxh3_128(), 0
+    with console.progress("Reading rows", None) as advance:
+        for source in sources:
+            for _, _, records in read_records(source, columns, format):
+                checksum.update(block := records.tobytes())
+                yield block
+                count += len(records)
+                advance(len(records))
+    if not count:
+        raise BadInput(f"{sources[0]} holds no rows.")
+    yield checksum.digest()
+
+
+def _verify(path: Path) -> str | None:
+    """The checksum of the records, if the file is there and whole."""
+    if not path.exists():
+        return None
+    checksum, tail = xxhash.xxh3_128(), b""
+    for block in files.blocks(path):
+        block = tail + block
+        checksum.update(block[:-_CHECKSUM])
+        tail = block[-_CHECKSUM:]
+    if checksum.digest() != tail:
+        console.warn(f"The cached rows in {path} are damaged; reading the data again.")
+        return None
+    return checksum.hexdigest()
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = FileLock(path, blocking=False)
+    with contextlib.ExitStack() as stack:
+        while not lock.is_locked:
+            try:
+                stack.enter_context(lock)
+            except Timeout:
+                files.pause(0.1)  # a blocking wait would look like a hang
+        yield

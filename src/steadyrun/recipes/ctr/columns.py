@@ -1,0 +1,187 @@
+"""Which columns are the label, the numbers and the categories; and rows read by them. No torch."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steadyrun.errors import BadInput
+from steadyrun.recipes import reading
+from steadyrun.recipes.ctr import cells
+from steadyrun.recipes.ctr.settings import Format, Train
+
+Records = NDArray[np.void]
+
+_LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y", "class")
+_ROW_NAME = re.compile(r"(?i)id|index|row[ _]?id|unnamed: 0")
+_CODE_NAME = re.compile(r"(?i:(.*[\W_])?(id|zip|code)|zipcode|postcode|c\d+|cat_?\d+)|.*[a-z]I[dD]")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
+_CRITEO = tuple(str(number) for number in range(1, 41))  # a label, 13 numbers, 26 categories
+_SAMPLE = 2000  # rows that tell numbers from categories
+_CHUNK = 4096  # rows converted at a time
+
+
+@dataclass(frozen=True)
+class Columns:
+    label: str
+    numbers: Sequence[str]
+    categories: Sequence[str]
+    positive: str | None
+    decimal: str | None
+    order: Sequence[str]  # all columns of the training table, to read a file with no header
+
+    @property
+    def record(self) -> np.dtype[np.void]:
+        numbers, categories = (len(self.numbers),), (len(self.categories),)
+        return np.dtype(
+            [("label", "u1"), ("numbers", "<f4", numbers), ("codes", "<u4", categories)]
+        )
+
+    def describe(self) -> str:
+        parts = [f"label: {self.label}"]
+        for role, names in (("numbers", self.numbers), ("categories", self.categories)):
+            shown = names if len(names) <= 12 else [*names[:3], "...", names[-1]]
+            parts.append(f"{role} ({len(names)}): {', '.join(shown) or 'none'}")
+        return "; ".join(parts)
+
+
+def open_table(path: Path, format: Format, names: Sequence[str | None] = ()) -> reading.Table:
+    return reading.open_table(
+        path,
+        encoding=format.encoding,
+        separator=format.separator,
+        header=format.header,
+        names=[*names, *_LABEL_NAMES[:4]],
+    )
+
+
+def choose_columns(path: Path, settings: Train) -> Columns:
+    """The flags decide; then Criteo's layout; then the names and the first rows."""
+    table = open_table(path, settings, [settings.label_column])
+    is_criteo = table.columns == _CRITEO
+    usual = _LABEL_NAMES if table.has_header else ["1"]
+    label = table.column(settings.label_column, usual=usual, flag="--label-column")
+    roles = {label: "--label-column"}
+    for role in ("numbers", "categories", "ignore"):
+        for item in getattr(settings, role):
+            for wanted in [item] if table.find([item]) else item.split(","):
+                name = table.column(wanted.strip(), usual=(), flag=f"--{role}")
+                if roles.setdefault(name, f"--{role}") != f"--{role}":
+                    raise BadInput(f"Column {name} is both {roles[name]} and --{role}. Choose one.")
+
+    sample = list(itertools.islice(table, _SAMPLE))
+    if not sample:
+        raise BadInput(f"{path} holds no rows.")
+    guesses = {name: _guess(name, sample, table.has_header) for name in table.columns}
+    # Criteo's hexadecimal codes can look like numbers. In other tables of 40 columns most are.
+    if is_criteo and sum(guesses[name] == "--categories" for name in _CRITEO[14:]) > 13:
+        guesses = {name: "--numbers" if int(name) <= 14 else "--categories" for name in _CRITEO}
+    roles = guesses | roles
+    numbers = [name for name, role in roles.items() if role == "--numbers"]
+    categories = [name for name, role in roles.items() if role == "--categories"]
+    if not numbers and not categories:
+        raise BadInput(f"{path} has no column to predict {label} from. Check --separator.")
+    return Columns(
+        label, numbers, categories, settings.positive, settings.decimal, list(table.columns)
+    )
+
+
+def _guess(name: str, sample: Sequence[reading.Row], has_header: bool) -> str:
+    column = [row.cells[name] for row in sample]
+    if any(isinstance(cell, list | dict) for cell in column):
+        return "--categories"  # reading it then says what is wrong, and where
+    values = [cell for cell in column if not cells.is_missing(cell)]
+    distinct = set(values)
+    is_index = _ROW_NAME.fullmatch(name) or (has_header and name == "1")  # pandas leaves it blank
+    if is_index and len(distinct) == len(sample):
+        return "--ignore"
+    if _CODE_NAME.fullmatch(name) and not any("." in cells.text(cell) for cell in distinct):
+        return "--categories"
+    # A few typing errors do not turn numbers into categories: they are reported.
+    numerals = set(filter(cells.is_numeral, distinct))
+    mostly = sum(cell in numerals for cell in values) > 0.8 * len(values)
+    return "--numbers" if mostly and 2 * len(numerals) > len(distinct) else "--categories"
+
+
+def read_records(
+    path: Path, columns: Columns, format: Format, *, labelled: bool = True
+) -> Iterator[tuple[reading.Table, list[reading.Row], Records]]:
+    """The rows of a file, some at a time, with their records."""
+    table = open_table(path, format, columns.order)
+    found = _find(table, columns, labelled)
+    decimal = format.decimal or columns.decimal
+    if decimal is None:
+        _refuse_grouping_points(table, [found[name] for name in columns.numbers])
+    label = _remembering(lambda cell: cells.label(cell, columns.positive))
+    number = _remembering(lambda cell: cells.number(cell, decimal))
+    category = _remembering(cells.category)
+
+    rows = iter(table)
+    while chunk := list(itertools.islice(rows, _CHUNK)):
+        records = np.zeros(len(chunk), columns.record)
+        if labelled:
+            records["label"] = _convert(chunk, found[columns.label], label)
+        for index, name in enumerate(columns.numbers):
+            records["numbers"][:, index] = _convert(chunk, found[name], number)
+        for index, name in enumerate(columns.categories):
+            records["codes"][:, index] = _convert(chunk, found[name], category)
+        yield table, chunk, records
+
+
+def _find(table: reading.Table, columns: Columns, labelled: bool) -> dict[str, str]:
+    """This table's name for each column: matched by name, or by place if one side has none."""
+    unnamed = all(name == str(number) for number, name in enumerate(columns.order, 1))
+    if unnamed or not table.has_header:
+        order = list(columns.order)
+        if not labelled and len(table.columns) == len(order) - 1:
+            order.remove(columns.label)
+        if len(order) != len(table.columns):
+            raise BadInput(
+                f"{table.path} has {len(table.columns)} columns, but the training data has "
+                f"{len(order)}. Give it the same columns in the same order, with the label."
+            )
+        return dict(zip(order, table.columns, strict=True))
+
+    found = {}
+    for name in [columns.label] * labelled + [*columns.numbers, *columns.categories]:
+        if (spelled := table.find([name])) is None:
+            raise BadInput(f"{table.path} lacks the column {name!r} of the training data. Add it.")
+        found[name] = spelled
+    return found
+
+
+def _refuse_grouping_points(table: reading.Table, names: Sequence[str]) -> None:
+    """Among whole numbers, 1.382 and 4.096 are probably thousands, but may not be."""
+    for name in names:
+        spelled = [(row, str(row.cells[name])) for row in table.sample]
+        spelled = [(row, cell) for row, cell in spelled if not cells.is_missing(cell)]
+        dotted = [(row, cell) for row, cell in spelled if "." in cell and row.cells[name] == cell]
+        if 3 <= len(dotted) < len(spelled) and all(_THOUSANDS.fullmatch(c) for _, c in dotted):
+            row, cell = dotted[0]
+            raise BadInput(
+                f"{row.where}: {cell!r} in column {name} may be a fraction or count thousands. "
+                "Give --decimal point for the first, or --decimal comma."
+            )
+
+
+def _remembering(convert: Callable[[Any], float]) -> Callable[[Any], float]:
+    """Most cells repeat an earlier one, and looking it up is several times as quick."""
+    remembered = functools.lru_cache(1 << 17)(convert)
+    return lambda cell: remembered(cell) if type(cell) is str else convert(cell)
+
+
+def _convert(rows: list[reading.Row], name: str, convert: Callable[[Any], float]) -> list[float]:
+    values = []
+    for row in rows:
+        try:
+            values.append(convert(row.cells[name]))
+        except ValueError as error:
+            cell = row.cells[name]
+            raise BadInput(f"{row.where}: {cell!r:.60} in column {name} {error}.") from None
+    return values

@@ -1,0 +1,53 @@
+"""The flags of `train ctr`, and of `eval` and `predict` on its models."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from steadyrun.recipes.reading.settings import codec, separator_character
+from steadyrun.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format(Settings):
+    """How the files are written. What is left open is detected."""
+
+    encoding: str | None = setting(None, "encoding of the files; else detected", check=codec)
+    separator: str | None = setting(
+        None, "the character between cells, or its name; else detected", check=separator_character
+    )
+    header: bool | None = setting(None, "whether the first row names the columns; else detected")
+    decimal: Literal["point", "comma"] | None = setting(
+        None, "the decimal mark, for numbers such as 1,5 or 1,000; the other groups digits"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Format):
+    model: Literal["wdl", "deepfm", "dlrm"] = setting("wdl", "Wide & Deep, DeepFM or DLRM")
+    buckets: int | None = setting(
+        None, "hash rows per column; else set by the number of rows", least=1, most=2**32
+    )
+    width: int = setting(16, "numbers in each embedding", least=1, most=4096)
+    hidden: int = setting(128, "units in the first hidden layer; the second has half", least=2)
+    dropout: float = setting(0.1, "dropout rate of the hidden layers", least=0, below=1)
+    table_lr_factor: float = setting(16.0, "the embeddings' rate, as a multiple of --lr", above=0)
+
+    label_column: str | None = setting(None, "the column to predict", metavar="COLUMN")
+    positive: str | None = setting(
+        None, "the label that means a click; else 1, true or yes", metavar="LABEL"
+    )
+    numbers: tuple[str, ...] = setting((), "columns to read as numbers", metavar="COLUMN,...")
+    categories: tuple[str, ...] = setting((), "columns to read as categories", metavar="COLUMN,...")
+    ignore: tuple[str, ...] = setting((), "columns not to read", metavar="COLUMN,...")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(Format):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(Format):
+    id_column: str | None = setting(
+        None, "a column to copy into the predictions; else id, if there is one", metavar="COLUMN"
+    )

@@ -1,0 +1,1 @@
+"""Extractive question answering: find the span of a passage that answers a question."""

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from steadyrun.errors import BadInput
+from steadyrun.recipes.qa.questions import Question, read_questions
+from steadyrun.recipes.qa.settings import Columns
+from tests.recipes.qa.samples import write_squad
+
+PASSAGE = "Reddish, then red, then red."
+ENTRY = {"id": "q7", "question": "Which?", "answers": [{"text": "red", "answer_start": 24}]}
+
+
+def read(path, **options):
+    return read_questions([str(path)], Columns(), **options)
+
+
+def test_nested_json_flat_records_and_csv_give_the_same_question(tmp_path):
+    nested = write_squad(tmp_path / "a.json", [{"context": PASSAGE, "qas": [ENTRY]}])
+    flat, table = tmp_path / "b.jsonl", tmp_path / "c.csv"
+    answers = {"text": ["red"], "answer_start": [24]}
+    flat.write_text(json.dumps({**ENTRY, "context": PASSAGE, "answers": answers}))
+    table.write_text(f'ID,Context,Question,Answer,answer_start\nq7,"{PASSAGE}",Which?,red,24\n')
+    for path in (nested, flat, table):
+        (question,) = read(path)
+        assert (question.id, question.text, question.passage) == ("q7", "Which?", PASSAGE)
+        assert question.locate() == (24, 27)
+
+
+@pytest.mark.parametrize(
+    ("answer", "claimed", "found"),
+    [
+        ("red", 26, (24, 27)),
+        ("red", None, (14, 17)),
+        ("then\nred", 0, (9, 17)),
+        ("REDDISH", 0, (0, 7)),
+        ("blue", 0, None),
+    ],
+)
+def test_an_answer_is_found_near_an_offset_that_drifted(answer, claimed, found):
+    assert Question("1", "", "?", PASSAGE, (answer,), claimed).locate() == found
+
+
+def test_an_impossible_question_has_no_answers_whatever_it_lists(tmp_path):
+    paragraph = {"context": PASSAGE, "qas": [{**ENTRY, "is_impossible": True}]}
+    assert read(write_squad(tmp_path / "a.json", [paragraph]))[0].answers == ()
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({**ENTRY, "question": None}, 'question q7 needs "question"'),
+        ({"id": "q7", "question": "Which?"}, 'question q7 needs "answers"'),
+        ({**ENTRY, "answers": [{"answer_start": 3}]}, 'question q7 has an answer without "text"'),
+        (5, 'question 1 needs "question"'),
+    ],
+)
+def test_a_broken_question_is_named(tmp_path, entry, message):
+    with pytest.raises(BadInput, match=f"a.json, {message}"):
+        read(write_squad(tmp_path / "a.json", [{"context": PASSAGE, "qas": [entry]}]))
+
+
+def test_a_broken_record_is_reported_with_its_line(tmp_path):
+    good = json.dumps({**ENTRY, "context": PASSAGE})
+    (tmp_path / "a.jsonl").write_text(f"{good}\n\n{json.dumps(ENTRY)}\n")
+    with pytest.raises(BadInput, match=r'a\.jsonl:3 needs "context"'):
+        read(tmp_path / "a.jsonl")
+
+
+def test_questions_to_predict_need_no_answers(tmp_path):
+    path = write_squad(tmp_path / "a.json", [{"context": PASSAGE, "qas": [{"question": "Who?"}]}])
+    assert [(q.id, q.text) for q in read(path, answered=False)] == [("1", "Who?")]
