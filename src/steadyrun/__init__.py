@@ -1,0 +1,81 @@
+"""Train PyTorch models in runs that can be killed, steered and trusted.
+
+The names in `__all__` are the public API; every other module is private. They are imported on
+first use, so that `send` and `status` do not wait for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from steadyrun import events as events
+    from steadyrun import shares as shares
+    from steadyrun.config import Config as Config
+    from steadyrun.control.send import send as send
+    from steadyrun.control.status import status as status
+    from steadyrun.errors import BadInput as BadInput
+    from steadyrun.errors import Damaged as Damaged
+    from steadyrun.errors import Diverged as Diverged
+    from steadyrun.errors import Error as Error
+    from steadyrun.errors import Interrupted as Interrupted
+    from steadyrun.folder import read_assets as read_assets
+    from steadyrun.folder import read_settings as read_settings
+    from steadyrun.hooks.mirror import Mirror as Mirror
+    from steadyrun.hooks.notify import Notify as Notify
+    from steadyrun.hooks.profile import Profile as Profile
+    from steadyrun.hooks.wrappers import every as every
+    from steadyrun.hooks.wrappers import reporting as reporting
+    from steadyrun.recipes.lm.engine import generate as generate
+    from steadyrun.run.evaluation import evaluate as evaluate
+    from steadyrun.run.follow import follow as follow
+    from steadyrun.run.fork import fork as fork
+    from steadyrun.run.run import Hook as Hook
+    from steadyrun.run.run import Result as Result
+    from steadyrun.run.run import Run as Run
+    from steadyrun.run.setup import About as About
+    from steadyrun.run.task import Eval as Eval
+    from steadyrun.run.task import Task as Task
+    from steadyrun.run.warm_start import WarmStart as WarmStart
+    from steadyrun.run.weights import Weights as Weights
+    from steadyrun.run.weights import load_weights as load_weights
+    from steadyrun.world import pick_device as pick_device
+
+_MODULES = ("events", "shares")
+_HOMES = {
+    "config": ("Config",),
+    "control.send": ("send",),
+    "control.status": ("status",),
+    "errors": ("BadInput", "Damaged", "Diverged", "Error", "Interrupted"),
+    "folder": ("read_assets", "read_settings"),
+    "hooks.mirror": ("Mirror",),
+    "hooks.notify": ("Notify",),
+    "hooks.profile": ("Profile",),
+    "hooks.wrappers": ("every", "reporting"),
+    "recipes.lm.engine": ("generate",),
+    "run.evaluation": ("evaluate",),
+    "run.follow": ("follow",),
+    "run.fork": ("fork",),
+    "run.setup": ("About",),
+    "run.run": ("Hook", "Result", "Run"),
+    "run.task": ("Eval", "Task"),
+    "run.warm_start": ("WarmStart",),
+    "run.weights": ("Weights", "load_weights"),
+    "world": ("pick_device",),
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted([*_MODULES, *(name for names in _HOMES.values() for name in names)])
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -98,6 +98,9 @@ class Config(Settings):
     threads: int | None = setting(None, "CPU threads per process", least=1)
     parallel: Literal["ddp", "fsdp", "local"] = setting("ddp", "how processes share the work")
     sync_every: int = setting(16, "steps between averagings with --parallel local", least=1)
+    debug: Literal["never", "start", "interrupt"] = setting(
+        "never", "enter the debugger before the first step, or on Ctrl-C"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -68,11 +68,15 @@ def make_folder(path: Path) -> None:
     sync(path.parent)
 
 
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise BadInput(f"{path} already holds something. Name a new or empty folder.")
+
+
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill, which becomes `path` only if all goes well."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise BadInput(f"{path} already holds something. Name a new or empty folder.")
+    check_unused(path)
     path = path.resolve()
     partial = path.with_name(TEMPORARY + secrets.token_hex(6))
     try:

@@ -1,6 +1,7 @@
 """Flags made from declared settings, and the arguments and output that commands share."""
 
 import argparse
+import difflib
 import json
 import math
 import sys
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from steadyrun import console
+from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
 from steadyrun.settings import Declaration, Settings, declarations, options, parse, setting
 
@@ -23,6 +25,12 @@ class Machine(Settings):
         "auto", "type of the forward pass; auto is bf16 on a GPU that has it, else fp32"
     )
     threads: int | None = setting(None, "CPU threads", least=1)
+
+    def apply(self) -> None:
+        if self.threads:
+            import torch
+
+            torch.set_num_threads(self.threads)
 
 
 def add_settings(
@@ -49,6 +57,18 @@ def given(args: argparse.Namespace, group: type) -> dict[str, Any]:
     """The checked values of those flags of `group` that were given."""
     declared = declarations(group)
     return parse(declared, {name: raw for name, raw in vars(args).items() if name in declared})
+
+
+def parse_all(
+    parser: argparse.ArgumentParser, words: list[str], **known: Any
+) -> argparse.Namespace:
+    """Parse, answering an unknown flag with the nearest one."""
+    args, rest = parser.parse_known_intermixed_args(words, argparse.Namespace(**known))
+    if not rest:
+        return args
+    near = difflib.get_close_matches(rest[0].partition("=")[0], parser._option_string_actions, n=1)
+    hint = f"Did you mean {near[0]}?" if near else f"See `{parser.prog} --help`."
+    raise BadInput(f"Unknown argument {rest[0]}. {hint}")
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:

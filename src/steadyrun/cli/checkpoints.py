@@ -1,0 +1,40 @@
+"""List a run's checkpoints, oldest first."""
+
+import argparse
+from dataclasses import asdict
+
+from steadyrun import console
+from steadyrun.cli import flags
+from steadyrun.errors import Damaged
+from steadyrun.folder import Folder, read_assets
+from steadyrun.store.shelf import Shelf
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("--verify", action="store_true", help="read them all; exit 1 on damage")
+    flags.add_json(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    shelf = Shelf(Folder.existing(args.run))
+    listing = shelf.listing()
+    if args.json:
+        flags.print_json([asdict(row) for row in listing])
+    else:
+        flags.print_text(f"{'step':>9} {'size':>10}")
+        for row in listing:
+            remark = "best" + ", weights alone" * (not row.resumable) if row.best else ""
+            flags.print_text(f"{row.step:>9} {console.size(row.size):>10}  {remark}".rstrip())
+
+    problems = shelf.damage() if args.verify else list(shelf.unreadable.values())
+    if args.verify:
+        try:
+            read_assets(args.run)
+        except Damaged as damage:
+            problems.append(str(damage).removesuffix("."))
+    for problem in problems:
+        console.warn(f"{problem}.")
+    if args.verify and not problems:
+        console.say("Every checkpoint is whole.")
+    return 1 if args.verify and problems else 0

@@ -1,0 +1,45 @@
+"""Which settings can change in the middle of a run."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from steadyrun import settings
+from steadyrun.config import Config
+from steadyrun.errors import BadInput, unknown
+
+SHARE = "share."  # followed by a task's name
+
+# These say where and how one start runs. They come from that start, and are not journaled.
+MACHINE = (
+    "max_time",
+    "loader_workers",
+    "device",
+    "compile",
+    "deterministic",
+    "threads",
+    "parallel",
+    "debug",
+)
+LIVE = tuple(name for name in settings.declarations(Config) if name not in (*MACHINE, "seed"))
+_NEVER_NONE = ("steps", "epochs", "lr", "weight_decay", "batch_size", "eval_every")
+
+
+def parse(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked values of a `set`."""
+    if not values:
+        raise BadInput(f"Expected NAME=VALUE after set. The names are: {', '.join(LIVE)}.")
+    declared, parsed = settings.declarations(Config), {}
+    for spelled, raw in values.items():
+        name = spelled.replace("-", "_")
+        if spelled.startswith(SHARE):
+            parsed[spelled] = replace(declared["min_lr"], name=spelled).parse(raw)
+        elif name not in LIVE:
+            raise unknown("live setting", spelled, [*LIVE, SHARE + "TASK"])
+        elif (value := declared[name].parse(raw)) is None and name in _NEVER_NONE:
+            raise BadInput(f"Bad {name} {raw!r}: expected a value.")
+        elif callable(value):
+            raise BadInput(f"A function cannot be journaled. Give {name} by name.")
+        else:
+            parsed[name] = value
+    return parsed

@@ -1,0 +1,38 @@
+"""Signals become requests that the loop honours at its next step boundary."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.stop: int | None = None  # the number of the signal that asked
+        self.save = False
+        self._interrupted = False
+
+    def clear(self) -> None:
+        self.stop, self._interrupted = None, False
+
+    @contextlib.contextmanager
+    def caught(self) -> Iterator[None]:
+        """Catch signals, then put the old handlers back. Only the main thread can."""
+        on_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) if on_main else ()
+        before = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGUSR1:
+            self.save = True
+            return
+        if number == signal.SIGINT and self._interrupted:
+            raise KeyboardInterrupt
+        self._interrupted |= number == signal.SIGINT
+        self.stop = self.stop or number

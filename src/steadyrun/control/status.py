@@ -1,0 +1,59 @@
+"""How a run is doing, from a small file that its trainer rewrites every second."""
+
+import contextlib
+import json
+import socket
+import time
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from steadyrun import files
+from steadyrun.control import lock
+from steadyrun.control.inbox import Inbox
+from steadyrun.folder import Folder, Location
+
+State = Literal["running", "paused", "finished", "stopped", "failed", "dead"]
+
+_SILENT_SECONDS = 30.0  # then a trainer that no lock vouches for counts as dead
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    state: State = "dead"
+    step: int = 0
+    steps: int | None = None
+    lr: float | None = None  # of the next update; of the last once the run has finished
+    loss: float | None = None
+    seconds_left: float | None = None
+    best: dict[str, Any] | None = None  # metric, score, step
+    saved: dict[str, Any] | None = None  # step, and time in seconds since 1970
+    pending: list[str] = field(default_factory=list)  # commands that have not taken effect
+    message: str = ""  # why it ended, or what it waits for
+
+    @property
+    def alive(self) -> bool:
+        return self.state in ("running", "paused")
+
+
+def publish(folder: Folder, current: Status, *, durable: bool = False) -> None:
+    record = {**vars(current), "host": socket.gethostname(), "time": time.time()}
+    files.write(folder.status, json.dumps(record).encode(), durable=durable)
+
+
+def status(run: Location) -> Status:
+    """The state and progress of a run. A trainer that was killed shows as "dead"."""
+    folder = Folder.existing(run)
+    # The lock is read first: a trainer publishes its end before it lets go.
+    held, record = lock.is_held(folder), {}
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        record = dict(json.loads(folder.status.read_bytes()))
+    current = Status(**{f.name: record[f.name] for f in fields(Status) if f.name in record})
+    current = replace(current, pending=[*current.pending, *map(str, Inbox(folder).waiting())])
+    if held:
+        return current
+    # Locks do not always cross machines, so a recent word from another one is believed.
+    unseen = held is None or record.get("host") != socket.gethostname()
+    recent = abs(time.time() - record.get("time", 0)) < _SILENT_SECONDS
+    if current.alive and not (unseen and recent) and not lock.is_held(folder):
+        return replace(current, state="dead", seconds_left=None, message="")
+    return current

@@ -1,0 +1,134 @@
+"""Whatever the user gives as data, behind one interface."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+
+from steadyrun.data import order
+from steadyrun.data.batches import Collate
+from steadyrun.data.indexed import Indexed
+from steadyrun.data.request import Request
+from steadyrun.data.stream import Stream
+from steadyrun.errors import BadInput
+
+
+class Source(Protocol):
+    size: int | None  # positions per epoch, if known
+    batched: bool  # each position is a whole batch, made by the user's loader
+
+    def fingerprint(self) -> str: ...
+
+    def available(self, span: range, epochs: float | None) -> range:
+        """The part of `span` before the data runs out."""
+
+    def fetch(self, request: Request) -> list[Any]:
+        """This rank's micro-batches."""
+
+    def load(self, span: range) -> Any:
+        """One micro-batch out of the span last asked for."""
+
+    def peek(self) -> Any:
+        """A small batch to try things on, or None if reading one would use it up."""
+
+    def prefetch(self, request: Request) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How data is to be read. A DataLoader's own choices fill in what is left open."""
+
+    name: str
+    seed: int
+    collate: Collate | None = None
+    shuffle: bool = True
+    workers: int | None = None
+    subset: int | None = None  # read a fixed, seeded choice of this many examples
+
+
+def open_source(data: Any, reading: Reading) -> Source:
+    if isinstance(data, torch_data.DataLoader):
+        return _open_loader(data, reading)
+    if isinstance(data, tuple) and _are_columns(data, reading.name):
+        data = torch_data.TensorDataset(*data)
+    elif isinstance(data, Mapping) and _are_columns(list(data.values()), reading.name):
+        data = torch_data.StackDataset(**data)
+    if _is_indexed(data, reading.name):
+        return _open_indexed(data, reading)
+    return Stream(data, reading.collate, reading.seed, reading.name)
+
+
+def own_batch_size(data: Any) -> int | None:
+    return data.batch_size if isinstance(data, torch_data.DataLoader) else None
+
+
+def _open_indexed(
+    dataset: Any, reading: Reading, weights: np.ndarray | None = None, worker_init: Any = None
+) -> Indexed:
+    seed, name, size = reading.seed, reading.name, len(dataset)
+    sequence = order.shuffled(size, seed, name)
+    if reading.subset is not None and reading.subset < size:
+        dataset = torch_data.Subset(dataset, np.sort(sequence(np.arange(reading.subset))).tolist())
+    if not reading.shuffle:
+        sequence = order.sequential(len(dataset))
+    elif weights is not None:
+        sequence = order.weighted(weights, seed, name)
+    return Indexed(
+        dataset, sequence, reading.collate, seed, name, reading.workers or 0, worker_init
+    )
+
+
+def _open_loader(loader: torch_data.DataLoader[Any], reading: Reading) -> Source:
+    """Take a loader apart, to reach its examples by position; else iterate over it as it is."""
+    dataset: Any = loader.dataset
+    sampler: Any = loader.sampler
+    as_it_is = functools.partial(Stream, loader, None, reading.seed, reading.name, batched=True)
+    if reading.collate is None and loader.collate_fn is not torch_data.default_collate:
+        reading = replace(reading, collate=loader.collate_fn)
+    if reading.workers is None:
+        reading = replace(reading, workers=loader.num_workers)
+    if loader.batch_size is None:
+        return as_it_is()
+    if not _is_indexed(dataset, reading.name):
+        if hasattr(loader, "state_dict"):
+            return as_it_is()
+        return Stream(dataset, reading.collate, reading.seed, reading.name)
+
+    kind, weights = type(sampler), None
+    if kind is torch_data.SubsetRandomSampler:
+        dataset = torch_data.Subset(dataset, sampler.indices)
+    elif kind is torch_data.WeightedRandomSampler and sampler.replacement:
+        weights = sampler.weights.numpy()
+    elif kind in (torch_data.SequentialSampler, torch_data.DistributedSampler):
+        reading = replace(reading, shuffle=reading.shuffle and getattr(sampler, "shuffle", False))
+    elif kind is not torch_data.RandomSampler:
+        return as_it_is()
+    return _open_indexed(dataset, reading, weights, loader.worker_init_fn)
+
+
+def _is_indexed(data: Any, name: str) -> bool:
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if isinstance(data, str | bytes) or not (indexed or isinstance(data, Iterable)):
+        raise BadInput(
+            f"The data of {name!r} is a {type(data).__name__}. Expected a dataset with a length "
+            "and indexing, tensors, a DataLoader or an iterable of examples."
+        )
+    if not indexed or isinstance(data, torch_data.IterableDataset):
+        return False
+    if len(data) == 0:
+        raise BadInput(f"The data of {name!r} is empty.")
+    return True
+
+
+def _are_columns(values: Sequence[Any], name: str) -> bool:
+    if not values or not all(isinstance(value, torch.Tensor) for value in values):
+        return False
+    if len(lengths := {len(tensor) for tensor in values}) != 1:
+        raise BadInput(f"The tensors of {name!r} differ in length: {sorted(lengths)}.")
+    return True

@@ -1,0 +1,94 @@
+"""Chrome traces of single steps, and the model's graph for TensorBoard."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from steadyrun import console, events, files, intervals
+from steadyrun.hooks.wrappers import every, reporting
+from steadyrun.run.run import Run
+
+_TOP_OPERATORS = 12
+
+
+class Profile:
+    """Trace a step every `interval`, and on the `profile` command, into `traces/`.
+
+    With `graph`, the model's graph goes to TensorBoard at its first call. Only reports.
+    """
+
+    def __init__(self, interval: intervals.Interval = "never", *, graph: bool = False) -> None:
+        self._periodically = every(interval, lambda run, event: self._begin(run))
+        self._graph = graph
+        self._profiler: Any = None
+        self._safely = reporting(self._handle)
+
+    def __call__(self, run: Run, event: events.Event) -> None:
+        self._safely(run, event)
+
+    def _handle(self, run: Run, event: events.Event) -> None:
+        if isinstance(event, events.Start):
+            run.command(self._command, name="profile", lasting=False)
+            if self._graph and run.is_chief:
+                _watch_for_graph(run)
+        elif isinstance(event, events.Step | events.End) and self._profiler:
+            profiler, self._profiler = self._profiler, None
+            profiler.stop()
+            if isinstance(event, events.Step):
+                _write(run, profiler, event.step)
+        self._periodically(run, event)
+
+    def _command(self, run: Run) -> str:
+        self._begin(run)
+        return f"Tracing step {run.step + 1} into {run.folder / 'traces'}."
+
+    def _begin(self, run: Run) -> None:
+        if run.is_chief and not self._profiler:
+            with warnings.catch_warnings(action="ignore"):
+                self._profiler = torch.profiler.profile(record_shapes=True)
+                self._profiler.start()
+
+
+def _write(run: Run, profiler: Any, step: int) -> None:
+    files.make_folder(run.folder / "traces")
+    path = run.folder / "traces" / f"step-{step:08}.json"
+    profiler.export_chrome_trace(str(path))
+    clock = "self_device_time_total" if run.device.type == "cuda" else "self_cpu_time_total"
+    operators = sorted(profiler.key_averages(), key=lambda op: -getattr(op, clock))
+    total = sum(getattr(op, clock) for op in operators) or 1
+    lines = [
+        f"  {getattr(op, clock) / total:6.1%} {getattr(op, clock) / 1e3:9.2f} ms {op.count:6} x {op.key}"
+        for op in operators[:_TOP_OPERATORS]
+    ]
+    console.say("\n".join([f"Top operators of step {step}; the trace is {path}", *lines]))
+
+
+def _watch_for_graph(run: Run) -> None:
+    """The loss may call any part of the model, so the first outermost call is what is drawn."""
+    removers: list[Callable[[], None]] = []
+
+    def draw(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        for remove in removers:
+            remove()
+        reporting(lambda run, event: _write_graph(run, module, args))(run, events.Event(run.step))
+
+    removers += [module.register_forward_pre_hook(draw).remove for module in run.model.modules()]
+
+
+def _write_graph(run: Run, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    import copy
+
+    from torch.utils.tensorboard import SummaryWriter
+
+    from steadyrun.world import borrowed_generators
+
+    # A copy, with generators of its own: this is in the middle of a forward pass that counts.
+    with (
+        borrowed_generators(),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.closing(SummaryWriter(run.folder / "tensorboard" / "graph")) as writer,
+    ):
+        writer.add_graph(copy.deepcopy(module).eval(), list(args), use_strict_trace=False)

@@ -1,0 +1,1 @@
+"""The runner. Start reading at `loop.py`."""

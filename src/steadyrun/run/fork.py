@@ -1,0 +1,75 @@
+"""Branch a new run off a checkpoint. No torch."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from steadyrun import files
+from steadyrun.control import status
+from steadyrun.control.journal import Journal
+from steadyrun.errors import Damaged
+from steadyrun.folder import Folder, Location, new_id, read_assets, read_toml
+from steadyrun.store import metrics
+from steadyrun.store.manifest import Manifest, check_file
+from steadyrun.store.shelf import Shelf
+
+# A branch that wrote to its parent's mirror would ruin it.
+_NOT_INHERITED = ("mirror", "notify")
+
+
+def fork(run: Location, new: Location, *, step: int | None = None) -> int:
+    """Make `new` a run that goes on from a checkpoint of `run`, by default the newest.
+
+    Returns the step. The first start of the new run may change any setting, the seed and the data.
+    """
+    source = Folder.existing(run)
+    shelf = Shelf(source)
+    manifest = shelf.state_at(step)
+    copy_run(source, Path(new), shelf, manifest)
+    return manifest.step
+
+
+def turn_to(manifest: Manifest) -> dict[str, Any]:
+    """What the journal needs to know to go back to a checkpoint."""
+    return {"to": manifest.step, "applied": manifest.state["loop"]["progress"]["applied"]}
+
+
+def copy_run(
+    source: Folder, new: Path, shelf: Shelf, manifest: Manifest, *, replay: bool = False
+) -> None:
+    """Copy a run as it was at `manifest`. For a replay, the later changes still stand."""
+    with files.new_folder(new) as path:
+        folder = Folder(path)
+        folder.describe(read_assets(source.path))
+        settings = read_toml(source.settings)
+        folder.write_settings({k: v for k, v in settings.items() if k not in _NOT_INHERITED})
+        _copy_checkpoints(shelf, Shelf(folder), manifest)
+
+        rows = itertools.takewhile(
+            lambda r: r["step"] <= manifest.step, metrics.read(source.metrics)
+        )
+        files.write(folder.metrics, [b"".join(map(metrics.encode, rows))])
+        files.write(folder.journal, map(files.seal, Journal(source).entries))
+        journal = Journal(folder)
+        if not replay:
+            journal.append("rewind", manifest.step, id=new_id(), **turn_to(manifest))
+        kind = "replay" if replay else "fork"
+        journal.append(kind, manifest.step, source=source.path.name, run=folder.read_marker()["id"])
+        steps = manifest.state["loop"]["plan"]["total"]
+        status.publish(folder, status.Status(state="stopped", step=manifest.step, steps=steps))
+
+
+def _copy_checkpoints(source: Shelf, target: Shelf, manifest: Manifest) -> None:
+    first = source.find("step", 0)  # so that the branch can be replayed too
+    wanted = [*source.needs(manifest), *(source.needs(first) if first else ())]
+    for name, file in {name: f for m in wanted for name, f in m.files.items()}.items():
+        try:
+            files.write(target.path / name, files.blocks(source.path / name))
+            check_file(target.path / name, file)
+        except (Damaged, FileNotFoundError):
+            raise Damaged(
+                f"{source.path / name} is damaged or gone. Choose another step."
+            ) from None
+    for needed in wanted:
+        target.commit(needed)
+    target.write_index()

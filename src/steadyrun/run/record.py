@@ -1,0 +1,104 @@
+"""What each start records, and how it is held against the start before."""
+
+import json
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import steadyrun
+from steadyrun import console, files
+from steadyrun.control.changes import MACHINE, SHARE
+from steadyrun.control.journal import Entry
+from steadyrun.run.feed import micro_batch_size
+from steadyrun.run.plan import Plan
+from steadyrun.run.setup import Setup
+from steadyrun.world import World
+
+
+def describe_model(model: nn.Module) -> dict[str, Any]:
+    parameters = list(model.parameters())
+    return {
+        "class": type(model).__name__,
+        "parameters": sum(p.numel() for p in parameters),
+        "trainable": sum(p.numel() for p in parameters if p.requires_grad),
+        "description": str(model),
+    }
+
+
+def identity(setup: Setup, data: Mapping[str, str], evals: Mapping[str, str]) -> dict[str, Any]:
+    """What must stay the same for the run to go on, by the names that a refusal shows."""
+    model = setup.model
+    frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
+    record = {
+        "seed": setup.config.seed,
+        "tasks": sorted(setup.tasks),
+        **{f"data of {name}": fingerprint for name, fingerprint in data.items()},
+        **{f"data of the set {name}": fingerprint for name, fingerprint in evals.items()},
+        "choice of frozen tensors": f"{len(frozen)} ({_digest(frozen)})",
+        **setup.about.identity,
+    }
+    if not setup.about.identity:
+        # Another activation or dropout rate leaves every shape as it was. Other releases of torch
+        # may print their layers differently, so this is only held against the same release.
+        layers = [
+            (name, repr(module))
+            for name, module in model.named_modules()
+            if type(module).__module__.startswith("torch.nn.") and not any(module.children())
+        ]
+        record[f"model's list of layers (torch {torch.__version__})"] = _digest(layers)
+    as_json: dict[str, Any] = json.loads(json.dumps(record))
+    return as_json
+
+
+def differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Names on one side only do not count: evaluation sets may come and go."""
+    return [
+        f"the {name} was {was[name]} and is now {now[name]}"
+        for name in now
+        if name in was and was[name] != now[name]
+    ]
+
+
+def environment(world: World, plan: Plan) -> dict[str, Any]:
+    """What the last bits of the results depend on."""
+    config, device = plan.config, world.device
+    on_cuda = device.type == "cuda"
+    return {
+        "steadyrun": steadyrun.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "device": torch.cuda.get_device_name(device) if on_cuda else device.type,
+        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "processes": world.size,
+        "parallel": config.parallel if world.size > 1 else None,
+        "micro-batch size": micro_batch_size(config, world.size),
+        "precision": config.precision,
+        "compile": config.compile,
+        "deterministic": config.deterministic,
+    }
+
+
+def warn_of_rounding(previous: Entry, now: Mapping[str, Any]) -> None:
+    if changed := differences(previous["environment"], now):
+        console.warn(
+            f"Since the last start, {'; '.join(changed)}. The run goes on with the same examples "
+            "in the same order, but rounding will differ."
+        )
+
+
+def settings(setup: Setup, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The contents of settings.toml."""
+    machine = {name: getattr(setup.config, name) for name in MACHINE if name != "debug"}
+    live = {name: value for name, value in given.items() if not name.startswith(SHARE)}
+    notes = setup.about.notes or None
+    return {"notes": notes, "seed": setup.config.seed, **live, **machine, **setup.about.settings}
+
+
+def _digest(value: object) -> str:
+    return files.checksum(ascii(value).encode())[:12]

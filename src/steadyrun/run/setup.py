@@ -1,0 +1,74 @@
+"""Everything that the user gave to `Run`, checked."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from steadyrun.config import Config
+from steadyrun.errors import BadInput, unknown
+from steadyrun.folder import Folder
+from steadyrun.run.task import Eval, Task
+from steadyrun.run.warm_start import WarmStart
+
+
+@dataclass(frozen=True, kw_only=True)
+class About:
+    """What a run records about itself, beyond its `Config`."""
+
+    notes: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)  # added to settings.toml
+    identity: Mapping[str, Any] = field(default_factory=dict)  # JSON that must not change
+    assets: Mapping[str, bytes] = field(default_factory=dict)  # small files kept in assets/
+
+
+@dataclass(frozen=True)
+class Offered:
+    """A command that the user or a hook provides."""
+
+    function: Callable[..., object]
+    lasting: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    folder: Folder
+    model: nn.Module
+    optimizer: Any
+    tasks: Mapping[str, Task]
+    named_tasks: bool  # given as a dict, so each is logged by name
+    evals: Mapping[str, Eval]
+    config: Config
+    hooks: Mapping[str, Callable[..., object]]
+    state: Mapping[str, Any]
+    commands: dict[str, Offered]
+    init_from: WarmStart | None
+    about: About
+    save_frozen: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise BadInput(f"The model is a {type(self.model).__name__}. Expected an nn.Module.")
+        if not isinstance(self.config, Config):
+            raise BadInput("Expected config=steadyrun.Config(steps=..., ...).")
+        for name, hook in self.hooks.items():
+            if not callable(hook):
+                raise BadInput(f"Expected the hook {name!r} to be a function of (run, event).")
+        for name, thing in self.state.items():
+            if not has_state(thing):
+                raise BadInput(f"Expected state_dict and load_state_dict on the state {name!r}.")
+        for name, spec in self.evals.items():
+            if not name or "/" in name or name in ("task", "time"):
+                raise BadInput(f"An evaluation set cannot be named {name!r}. Use a plain word.")
+            if has_state(spec.data) and any(spec.data is task.data for task in self.tasks.values()):
+                raise BadInput(f"Scoring {name!r} would move its task on. Give it its own copy.")
+        best = self.config.best
+        if best and best != "never" and (scored := best.partition("/")[0]) not in self.evals:
+            raise unknown("evaluation set for the best weights", scored, self.evals)
+        if self.config.patience and not self.evals:
+            raise BadInput("patience needs something to score. Add an evaluation set named val.")
+
+
+def has_state(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")

@@ -1,0 +1,183 @@
+"""Open a run folder: begin a run, or check that this is the same run and carry it on."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from steadyrun import console, events, files
+from steadyrun.control import lock
+from steadyrun.control.commands import Command
+from steadyrun.control.inbox import Answer, Inbox
+from steadyrun.control.journal import Entry, Journal
+from steadyrun.errors import BadInput, Damaged
+from steadyrun.folder import FORMAT, Folder, new_id
+from steadyrun.run import record, recovery, warm_start, weights
+from steadyrun.run.best import goal_of
+from steadyrun.run.trainer import Trainer
+
+
+@contextlib.contextmanager
+def locked(trainer: Trainer) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+
+        def take() -> None:
+            trainer.folder.check_usable()
+            stack.enter_context(lock.hold(trainer.folder))
+            trainer.emit(events.Opening(0))
+            trainer.folder.check_usable()  # a hook may have fetched a run of a newer format
+
+        trainer.world.on_chief(take)
+        yield
+
+
+def start(trainer: Trainer) -> None:
+    """A refused start changes nothing in the folder."""
+    setup, world, opened = trainer.setup, trainer.world, time.time_ns()
+    journal, found = _read(trainer)
+    previous = journal.last("start")
+    false_start = _failed_before_first_step(journal, found)
+    if setup.init_from and (false_start or not found.manifest):
+        source, frozen_too = setup.init_from, setup.save_frozen
+        world.on_chief(lambda: warm_start.apply(source, setup.model, frozen_too=frozen_too))
+
+    model, identity = record.describe_model(setup.model), world.on_chief(lambda: _identity(trainer))
+    misfit = found.manifest and weights.differences(setup.model, found.manifest)
+    if found.manifest and not misfit:
+        weights.check_external(setup.model, found.manifest, setup.folder)
+    trainer.build(previous if found.manifest else None)
+    identity["optimizer"] = trainer.optimizers.describe()
+    given, environment = trainer.plan.recorded(), record.environment(world, trainer.plan)
+
+    if found.manifest and (changed := _differences(journal, identity, misfit)):
+        if not false_start:
+            raise BadInput(
+                f"{setup.folder} holds another run: {'; '.join(changed)}. To carry it on, start it "
+                "as before. To begin a new run, name another folder; --init-from takes this one's "
+                "weights there, and `steadyrun fork` its whole state."
+            )
+        world.on_chief(lambda: files.persist(lambda: _clear(setup.folder), "clear a false start"))
+        (journal, found), previous = _read(trainer), None
+    changes = _changes(trainer, previous, found, given)
+
+    run_id = world.on_chief(lambda: _describe(trainer, journal, given))
+    step = found.manifest.step if found.manifest else 0
+    if changes and journal.last("start", "replay") is previous:
+        command = Command("set", values=changes, origin="flag", id=trainer.new_id())
+        journal.append("command", step, **asdict(command), lasting=True)
+    journal.append(
+        "start",
+        step,
+        program="steadyrun",
+        format=FORMAT,
+        run=run_id,
+        notes=setup.about.notes,
+        given=given,
+        identity=identity,
+        environment=environment,
+        model=model if not previous else {**model, "description": None},
+    )
+    trainer.adopt(found)
+    if found.manifest:
+        journal.note_beginning()
+        if previous:
+            record.warn_of_rounding(previous, environment)
+        console.say(f"Resuming {setup.folder} from step {step}.")
+    if world.is_chief:
+        trainer.saver.warn_of_space()
+        files.persist(lambda: _tidy(setup.folder, journal, opened), "clear the inbox")
+        trainer.watcher.start()
+
+
+def _read(trainer: Trainer) -> tuple[Journal, recovery.Recovery]:
+    folder, world = trainer.folder, trainer.world
+    journal = world.on_chief(
+        lambda: files.persist(lambda: Journal(folder), f"read {folder.journal}")
+    )
+    journal.writes = world.is_chief
+    trainer.journal = journal
+    found = recovery.recover(folder, journal, world)
+    if found.manifest and not journal.entries:
+        console.warn(
+            f"{folder.journal} is missing or empty. Changes sent after step {found.manifest.step} "
+            "are lost, and this start cannot be checked against the last."
+        )
+    return journal, found
+
+
+def _identity(trainer: Trainer) -> dict[str, Any]:
+    data = {name: source.fingerprint() for name, source in trainer.feed.sources.items()}
+    evals = {evaluator.name: evaluator.fingerprint() for evaluator in trainer.scorer.evaluators}
+    return record.identity(trainer.setup, data, evals)
+
+
+def _differences(journal: Journal, identity: dict[str, Any], misfit: str | None) -> list[str]:
+    previous, last = journal.last("start"), journal.last("start", "fork")
+    was = previous["identity"] if previous else {}
+    if last is not previous:  # a branch may try other things, as long as its state still fits
+        was = {name: was[name] for name in ("tasks", "optimizer") if name in was}
+    return record.differences(was, identity) + ([f"in the model, {misfit}"] if misfit else [])
+
+
+def _changes(
+    trainer: Trainer, previous: Entry | None, found: recovery.Recovery, given: dict[str, Any]
+) -> dict[str, Any]:
+    """The settings that differ from the last start's. A live `set` stands until its own does."""
+    if not previous or not found.manifest:
+        return {}
+    if scores := found.manifest.state["loop"]["progress"]["scores"]:
+        known = {name.partition("/")[0] for name in scores}
+        if known >= trainer.setup.evals.keys():
+            goal_of(trainer.plan.config, scores)
+    was = previous["given"]
+    return {name: value for name, value in given.items() if was.get(name, value) != value}
+
+
+def _failed_before_first_step(journal: Journal, found: recovery.Recovery) -> bool:
+    """Such a run has nothing to lose, and mending the script often changes its model."""
+    last = journal.last("start", "end")
+    failed = last is not None and last.get("state") == "failed" and last["step"] == 0
+    return failed and all(manifest.step == 0 for manifest in found.shelf.manifests.values())
+
+
+def _clear(folder: Folder) -> None:
+    target = folder.aside / "false-start"
+    files.make_folder(folder.aside)
+    shutil.rmtree(target, ignore_errors=True)
+    files.make_folder(target)
+    for path in (folder.journal, folder.metrics, folder.tensorboard, folder.checkpoints):
+        if path.exists():
+            path.replace(target / path.name)
+
+
+def _describe(trainer: Trainer, journal: Journal, given: dict[str, Any]) -> str:
+    """Write the marker, assets and settings, mending them if need be. Returns the run's id."""
+    folder, named = trainer.folder, journal.last("start", "fork", "replay")
+    run_id: str = named["run"] if named else new_id()
+    try:
+        run_id = folder.read_marker()["id"]
+    except Damaged as damage:
+        if named:
+            console.warn(f"{damage}. Writing it again.")
+
+    def write() -> None:
+        folder.describe(trainer.setup.about.assets, run_id)
+        folder.write_settings(record.settings(trainer.setup, given))
+
+    files.persist(write, f"write to {folder}")
+    return run_id
+
+
+def _tidy(folder: Folder, journal: Journal, opened: int) -> None:
+    """Answer what the last trainer took but did not answer; refuse what was meant for it."""
+    inbox, taken = Inbox(folder), {entry.get("id"): entry for entry in journal.entries}
+    inbox.tidy()
+    for command in inbox.waiting():
+        if command.id in taken:
+            inbox.answer(command, Answer(taken[command.id]["step"]))
+        elif command.name != "set" and int(command.id.partition("-")[0]) < opened:
+            inbox.answer(command, Answer(None, "The trainer ended before it took this.", True))
+    for leftover in folder.path.glob(f"{files.TEMPORARY}*"):
+        leftover.unlink(missing_ok=True)

@@ -1,0 +1,195 @@
+"""One start of a run: its parts, and what they share."""
+
+import contextlib
+import pdb
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from steadyrun import console, events
+from steadyrun.control.commands import Command
+from steadyrun.control.inbox import Answer
+from steadyrun.control.journal import Entry, Journal
+from steadyrun.control.signals import Signals
+from steadyrun.control.status import Status
+from steadyrun.control.watcher import Watcher
+from steadyrun.data.source import own_batch_size
+from steadyrun.folder import new_id
+from steadyrun.run import recovery, state
+from steadyrun.run.average import Average
+from steadyrun.run.best import Best
+from steadyrun.run.evaluation import DEFAULT_BATCH_SIZE, in_eval_mode
+from steadyrun.run.feed import Feed
+from steadyrun.run.guard import Guard
+from steadyrun.run.log import Log
+from steadyrun.run.optimizers import Optimizers
+from steadyrun.run.parallel import distribute
+from steadyrun.run.plan import FUNCTION, Plan
+from steadyrun.run.progress import Progress
+from steadyrun.run.saving import Saver
+from steadyrun.run.scoring import Scorer
+from steadyrun.run.setup import Setup
+from steadyrun.run.steering import Steering
+from steadyrun.run.update import Buffers, Updater
+from steadyrun.seeds import key
+from steadyrun.store.reader import Reader
+from steadyrun.world import World, pick_precision, seed_generators
+
+Ending = Literal["finished", "stopped"]
+
+
+class Trainer:
+    journal: Journal  # set once the folder is locked
+
+    def __init__(
+        self, setup: Setup, handle: Any, world: World, signals: Signals, since: float
+    ) -> None:
+        self.setup, self.folder, self.handle = setup, setup.folder, handle
+        self.world, self.signals, self.since = world, signals, since
+        self.token = world.gather(new_id())[0]
+        self.progress, self.guard, self.best = Progress(), Guard(), Best()
+        self.feed = Feed(setup.tasks, setup.config, world)
+        self.average = Average(setup.model)
+        self.log = Log(self)
+        self.scorer = Scorer(self)
+        self.saver = Saver(self)
+        self.steering = Steering(self)
+        self.watcher = Watcher(self.folder, self.status)
+        self.cleanup_answers: list[tuple[Command, Answer]] = []  # given once the run has ended
+        self._ids = 0
+
+    def build(self, previous: Entry | None) -> None:
+        """Put the model on its devices, make the optimizer, and settle what was left open."""
+        setup, config = self.setup, self.setup.config
+        if not setup.model.training:  # else parts that the user put in eval mode stay so
+            setup.model.train()
+        self.parallel = distribute(setup.model, config, self.world)
+        self.optimizers = Optimizers(setup.optimizer, setup.model)
+
+        own_sizes = filter(None, (own_batch_size(task.data) for task in setup.tasks.values()))
+        batch_size = config.batch_size or next(own_sizes, DEFAULT_BATCH_SIZE)
+        parameters = sum(p.numel() for p in setup.model.parameters())
+        automatic = previous["given"] if previous else {}
+        precision = automatic.get("precision") if config.precision == "auto" else None
+        config = replace(
+            config,
+            batch_size=batch_size,
+            lr=self.optimizers.own_lr if config.lr is None else config.lr,
+            weight_decay=self.optimizers.own_decay
+            if config.weight_decay is None
+            else config.weight_decay,
+            precision=precision or pick_precision(config.precision, self.world.device),  # type: ignore[arg-type]
+            eval_every=config.eval_every
+            or automatic.get("eval_every")
+            or self.scorer.default_interval(batch_size, parameters),
+        )
+        shares = {
+            name: float(task.share) if isinstance(task.share, int | float) else FUNCTION
+            for name, task in setup.tasks.items()
+        }
+        self.plan = Plan(config, shares, self.feed.epoch, self.feed.stride).measured(self.progress)
+        self.average.follow(config.ema)
+
+        kind = Updater
+        if self.world.device.type == "xla":
+            from steadyrun.run.xla import MaskedUpdater as kind
+        before_change = self.saver.writer.wait_for_copy
+        self.updater = kind(
+            self.parallel, self.optimizers, self.average, self.feed, config, before_change
+        )
+
+    def adopt(self, found: recovery.Recovery) -> None:
+        """Take up the state that `recover` found, and cut the folder back to it."""
+        manifest = found.manifest
+        if self.world.is_chief:
+            found.tidy()
+        if manifest:
+            state.restore(self, Reader(self.folder, manifest))
+        self.log.open()
+        self.saver.open(found.shelf, manifest)
+        self.steering.open()
+        for problem in found.damage.values():
+            self.journal.append("damage", self.progress.step, problem=problem)
+            self.trouble(f"{problem}. It is set aside; going on from step {self.progress.step}.")
+        if self.best.step is not None and found.best is None:
+            console.warn(
+                f"The best weights, of step {self.best.step}, are lost. The next score counts as best."
+            )
+            self.best.score = self.best.step = None
+
+    def go_back(self) -> None:
+        """After a rollback or a rewind, do what a resume would."""
+        self.adopt(recovery.recover(self.folder, self.journal, self.world))
+
+    @property
+    def finished(self) -> bool:
+        progress, plan = self.progress, self.plan
+        reached = plan.total is not None and progress.step >= plan.total
+        return reached or progress.exhausted or self.best.out_of_patience(plan.config)
+
+    @property
+    def ending(self) -> Ending | None:
+        if self.finished and not self.scorer.due:
+            return "finished"
+        return "stopped" if self.steering.stopped else None
+
+    def stopping(self) -> bool:
+        """Whether this rank has reason to cut long work short."""
+        return bool(self.signals.stop or self.steering.exit_status or self.steering.out_of_time())
+
+    def emit(self, event: events.Event) -> None:
+        for name, hook in self.setup.hooks.items():
+            self.before_user_code("hook", name, type(event).__name__, event.step)
+            hook(self.handle, event)
+
+    def before_user_code(self, *name: str | int) -> None:
+        """It gets randomness of its own, and may change weights that a save is still copying."""
+        self.saver.writer.wait_for_copy()
+        seed_generators(key(self.setup.config.seed, self.progress.step, *name), self.world.device)
+
+    def trouble(self, message: str) -> None:
+        console.warn(message)
+        self.emit(events.Trouble(self.progress.step, message))
+
+    @contextlib.contextmanager
+    def scoring_weights(self) -> Iterator[None]:
+        """The model as it is scored and sampled. Nothing done inside reaches training."""
+        self.saver.writer.wait_for_copy()
+        buffers = Buffers(self.setup.model)
+        buffers.remember()
+        try:
+            with in_eval_mode(self.setup.model), self.average.swapped_in(), self.parallel.agreed():
+                yield
+        finally:
+            buffers.restore()
+
+    def new_id(self) -> str:
+        """An id for a journal entry that every rank makes."""
+        self._ids += 1
+        return f"{self.token}-{self._ids}"
+
+    def debug(self) -> None:
+        console.say("Debugger: `run` and `model` are at hand; `c` goes on training.")
+        run, model = self.handle, self.setup.model  # noqa: F841
+        with self.log.display.hidden():
+            pdb.Pdb(nosigint=True).set_trace(sys._getframe())
+
+    def status(self) -> Status:
+        """Called from the watcher's thread too, so it only reads."""
+        reading, best, failure = self.log.reading(), self.best, self.saver.writer.failure
+        foreseeable = not self.finished and not callable(self.plan.config.schedule)
+        return Status(
+            state="paused" if self.steering.paused else "running",
+            step=reading.step,
+            steps=reading.total,
+            lr=self.plan.rate(reading.step) if foreseeable else reading.lr,
+            loss=reading.loss,
+            seconds_left=reading.seconds_left,
+            best=None
+            if best.step is None
+            else {"metric": best.metric, "score": best.score, "step": best.step},
+            saved=self.saver.last,
+            pending=[f"{due.command} (at step {due.step})" for due in self.steering.agenda],
+            message=f"waiting for the disk: {failure.strerror}" if failure else "",
+        )

@@ -1,0 +1,133 @@
+"""Decide what a save must write: nothing for an unchanged tensor, changed rows for a table.
+
+Everything is found by comparing bytes, so it is lossless whatever the optimizer did.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from steadyrun import files
+from steadyrun.errors import Damaged
+from steadyrun.store.manifest import File, Piece, Stored
+from steadyrun.store.reader import ROWS, Reader
+from steadyrun.store.snapshot import Shard
+from steadyrun.store.tensor_file import dtype_code, raw_bytes
+
+LONGEST_CHAIN = 16  # patches, before a table is written whole again
+_SMALLEST_TABLE = 1 << 16
+_FEWEST_ROWS = 512
+_SAMPLED_ROWS = 128
+# A file is not kept alive for less than this share of its bytes.
+_WORTH_KEEPING = 0.05
+
+
+@dataclass
+class Delta:
+    tensors: dict[str, Stored] = field(default_factory=dict)
+    reused: dict[str, File] = field(default_factory=dict)
+    contents: dict[str, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
+
+
+def plan(
+    shards: Mapping[str, Shard], previous: Reader | None, file_for: Callable[[str], str]
+) -> Delta:
+    """What to write for `shards`, given the last checkpoint. `file_for(name)` names a new file."""
+    sums = {name: files.checksum(raw_bytes(shard.tensor)) for name, shard in shards.items()}
+    bases = _bases(shards, sums, previous) if previous else {}
+    delta = Delta()
+    seen: dict[tuple[object, ...], Piece] = {}  # tied weights, among others, are written once
+    for name, shard in shards.items():
+        tensor, code = shard.tensor, dtype_code(shard.tensor)
+        content = (sums[name], code, tensor.shape, shard.start)
+        fresh = Piece(shard.start, shard.stop, sums[name], None)
+        old, file = bases.get(name), file_for(name)
+        if shard.external:
+            piece = fresh
+        elif content in seen:
+            piece = seen[content]
+        elif old and old.checksum == sums[name]:
+            piece = old
+        elif (rows := _changed_rows(name, shard, old, previous)) is not None:
+            base = old or fresh
+            delta.contents[file] |= {name: tensor[rows], name + ROWS: rows}
+            piece = replace(base, checksum=sums[name], patches=(*base.patches, (file, name)))
+        else:
+            delta.contents[file][name] = tensor
+            piece = replace(fresh, base=(file, name))
+        if not shard.external:
+            seen[content] = piece
+        delta.tensors[name] = Stored(code, shard.shape, (piece,), shard.external)
+    if previous:
+        used = {file for stored in delta.tensors.values() for file in stored.files}
+        delta.reused = {k: v for k, v in previous.manifest.files.items() if k in used}
+    return delta
+
+
+def _bases(
+    shards: Mapping[str, Shard], sums: Mapping[str, str], previous: Reader
+) -> dict[str, Piece]:
+    """The earlier pieces that are worth building on, and whose files are still whole."""
+    found = {}
+    for name, shard in shards.items():
+        stored = previous.manifest.tensors.get(name)
+        if stored and (stored.dtype, stored.shape) == (dtype_code(shard.tensor), shard.shape):
+            for piece in stored.pieces:
+                if (piece.start, piece.stop) == (shard.start, shard.stop) and not stored.external:
+                    found[name] = piece
+    useful = {
+        name: piece
+        for name, piece in found.items()
+        if piece.checksum == sums[name] or _patchable(shards[name], piece)
+    }
+    wanted: Counter[str] = Counter()
+    for name, piece in useful.items():
+        wanted.update(dict.fromkeys(piece.files, shards[name].tensor.nbytes))
+    sound = {
+        file
+        for file, size in wanted.items()
+        if size >= _WORTH_KEEPING * previous.manifest.files[file].size and _is_whole(previous, file)
+    }
+    return {name: piece for name, piece in useful.items() if sound.issuperset(piece.files)}
+
+
+def _is_whole(reader: Reader, file: str) -> bool:
+    try:
+        reader.verify([file])
+    except Damaged:
+        return False
+    return True
+
+
+def _patchable(shard: Shard, old: Piece | None) -> bool:
+    tensor = shard.tensor
+    is_table = tensor.dim() == 2 and len(tensor) >= _FEWEST_ROWS
+    short = old is None or len(old.patches) < LONGEST_CHAIN
+    return is_table and tensor.nbytes >= _SMALLEST_TABLE and short
+
+
+def _changed_rows(
+    name: str, shard: Shard, old: Piece | None, previous: Reader | None
+) -> torch.Tensor | None:
+    """The rows that differ from `old`, or from zeros; None if writing them all is as good."""
+    if not _patchable(shard, old):
+        return None
+    new = _as_rows(shard.tensor)
+    sample = slice(None, None, len(new) // _SAMPLED_ROWS)
+    base = _as_rows(previous.get(*old.base))[sample] if previous and old and old.base else 0
+    if (new[sample] != base).any(axis=1).mean() > 0.75:
+        return None
+    if previous and old:
+        differs = new != _as_rows(previous.piece(previous.manifest.tensors[name], old))
+    else:
+        differs = new
+    rows = np.flatnonzero(differs.any(axis=1))
+    return torch.from_numpy(rows) if len(rows) <= len(new) // 2 else None
+
+
+def _as_rows(table: torch.Tensor) -> np.ndarray:
+    """The table as integers, for which -0.0 differs from 0.0 and a NaN equals itself."""
+    return np.frombuffer(raw_bytes(table), f"u{table.element_size()}").reshape(len(table), -1)

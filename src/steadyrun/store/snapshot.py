@@ -1,0 +1,84 @@
+"""Copy live tensors aside, so that training can go on while they are written."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+# Below this a copy takes less time than handing it to another thread.
+_WORTH_DEFERRING = 32 << 20
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's rows of a tensor."""
+
+    tensor: torch.Tensor
+    start: int
+    shape: tuple[int, ...]  # of the whole
+    steady: bool = False  # changes only in an update, so it can be copied during the next pass
+    external: bool = False  # record its checksum alone
+
+    @property
+    def stop(self) -> int:
+        return self.start + (len(self.tensor) if self.shape else 1)
+
+
+class Snapshot:
+    """Reuses its buffers from one save to the next: fresh memory costs more than the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._deferred: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+        self._transfer: torch.cuda.Event | None = None
+        self._can_defer = True
+
+    def begin(self, shards: Mapping[str, Shard], *, copy: bool) -> dict[str, Shard]:
+        """Shards on the CPU that are ready once `finish` returns.
+
+        Without `copy` the caller leaves the live tensors alone until they are written.
+        """
+        defer = self._can_defer and sum(s.tensor.nbytes for s in shards.values()) > _WORTH_DEFERRING
+        staged, on_cuda = {}, False
+        for name, shard in shards.items():
+            live = shard.tensor
+            if not copy and live.is_cpu:
+                staged[name] = shard
+                continue
+            buffer = self._buffer(name, live)
+            staged[name] = replace(shard, tensor=buffer)
+            if defer and shard.steady and live.is_cpu:
+                self._deferred.append((buffer, live, live._version))
+            else:
+                # On CUDA the stream orders this copy before the next update.
+                buffer.copy_(live, non_blocking=live.is_cuda)
+                on_cuda |= live.is_cuda
+        self._transfer = torch.cuda.current_stream().record_event() if on_cuda else None
+        return staged
+
+    def finish(self) -> bool:
+        """Make the deferred copies. False if a forward pass changed a parameter meanwhile."""
+        deferred, self._deferred = self._deferred, []
+        for buffer, live, _ in deferred:
+            _copy_on_one_thread(buffer, live)
+        if self._transfer is not None:
+            self._transfer.synchronize()
+        if any(live._version != version for _, live, version in deferred):
+            self._can_defer = False
+            return False
+        return True
+
+    def _buffer(self, name: str, like: torch.Tensor) -> torch.Tensor:
+        buffer = self._buffers.get(name)
+        if buffer is None or buffer.shape != like.shape or buffer.dtype != like.dtype:
+            buffer = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+            self._buffers[name] = buffer
+        return buffer
+
+
+def _copy_on_one_thread(buffer: torch.Tensor, live: torch.Tensor) -> None:
+    """`copy_` would start a second team of threads, which fights the forward pass for cores."""
+    if live.dim() and live.is_contiguous() and live.stride(-1) == 1:
+        buffer.view(torch.uint8).numpy()[...] = live.view(torch.uint8).numpy()
+    else:
+        buffer.copy_(live)

@@ -1,0 +1,85 @@
+"""Nested state as JSON plus named tensors, so that nothing needs pickling."""
+
+import base64
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from steadyrun.errors import BadInput
+
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def split(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+    """`value` as JSON. Its tensors go into `tensors`, named by where they were under `path`.
+
+    Every JSON object in the result has one key, which says what type it stands for.
+    """
+
+    def inner(item: Any, name: object) -> Any:
+        return split(item, f"{path}/{name}", tensors)
+
+    if isinstance(value, np.generic):
+        return {"number": inner(np.array(value), "value")}
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": str(value)}
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        parts = value._indices(), value._values(), list(value.shape), value.is_coalesced()
+        return {"sparse": inner(list(parts), "sparse")}
+    if isinstance(value, torch.Tensor):
+        while path in tensors:  # the keys 1 and "1" spell the same
+            path += "'"
+        tensors[path] = value.detach()
+        return {"tensor": path}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {"array": split(torch.from_numpy(value.copy()), path, tensors)}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, Mapping):
+        return {"dict": [[inner(k, "key"), inner(v, k)] for k, v in value.items()]}
+    if isinstance(value, list):
+        return [inner(item, index) for index, item in enumerate(value)]
+    if isinstance(value, deque):
+        return {"deque": [split(list(value), path, tensors), value.maxlen]}
+    for tag, kind in _COLLECTIONS.items():
+        if isinstance(value, kind):
+            return {tag: split(list(value), path, tensors)}  # type: ignore[call-overload]
+    raise BadInput(
+        f"Cannot save {path}, a {type(value).__name__}. Expected state made of tensors, arrays, "
+        "numbers, text, bytes, lists, tuples, sets and dicts."
+    )
+
+
+def join(node: Any, read: Callable[[str], torch.Tensor]) -> Any:
+    """The inverse of `split`."""
+    if isinstance(node, list):
+        return [join(item, read) for item in node]
+    if not isinstance(node, dict):
+        return node
+    [(tag, content)] = node.items()
+    if tag == "tensor":
+        return read(content)
+    content = join(content, read)
+    match tag:
+        case "float":
+            return float(content)
+        case "number":
+            return content[()]
+        case "array":
+            return content.numpy()
+        case "bytes":
+            return base64.b64decode(content)
+        case "dict":
+            return dict(content)
+        case "deque":
+            return deque(*content)
+        case "sparse":
+            *parts, coalesced = content
+            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+    return _COLLECTIONS[tag](content)

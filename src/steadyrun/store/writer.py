@@ -1,0 +1,174 @@
+"""Write checkpoints in the background, one at a time, until the disk takes them.
+
+Each rank writes its own files. The others then leave a list of theirs in the folder, from which
+rank 0 makes the manifest: a collective on this thread would race with those of training.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from steadyrun import console, files, lifeline
+from steadyrun.errors import Damaged
+from steadyrun.folder import Folder
+from steadyrun.store import delta, tensor_file
+from steadyrun.store.manifest import WEIGHT_GROUPS, Manifest, data_name, group_of
+from steadyrun.store.reader import Reader
+from steadyrun.store.shelf import Shelf
+from steadyrun.store.snapshot import Shard, Snapshot
+
+_POLL_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class Save:
+    token: str  # new for each save, and the same on every rank
+    manifests: Sequence[Manifest]  # of one step, as yet without tensors
+    shards: Mapping[str, Shard]
+    keep: int
+    previous: Manifest | None  # the checkpoint whose files this one may refer to
+
+
+class Writer:
+    def __init__(
+        self, folder: Folder, rank: int, ranks: int, before_commit: Callable[[], None]
+    ) -> None:
+        self.failure: OSError | None = None  # why the save in hand is being retried
+        self.seconds = 0.0  # how long the last save took
+        self._folder, self._rank, self._ranks = folder, rank, ranks
+        self._before_commit = before_commit
+        self._snapshot = Snapshot()
+        self._copied, self._idle, self._abandoned = (threading.Event() for _ in range(3))
+        self._copied.set()
+        self._idle.set()
+        self._committed: list[Manifest] = []
+        self._bug: BaseException | None = None
+
+    @property
+    def busy(self) -> bool:
+        return not self._idle.is_set()
+
+    def start(self, save: Save, shelf: Shelf, *, copy: bool) -> None:
+        """Begin a save. The writer must be idle; `shelf` is its own until it is idle again."""
+        staged = replace(save, shards=self._snapshot.begin(save.shards, copy=copy))
+        self._copied.clear()
+        self._idle.clear()
+        threading.Thread(target=self._work, args=(staged, shelf), name="save", daemon=True).start()
+
+    def wait_for_copy(self) -> None:
+        """Return once the live weights and optimizer state may change."""
+        if not self._copied.is_set():
+            self._copied.wait()
+
+    def wait(self, until: float | None = None) -> None:
+        """Wait for the save in hand; given a deadline, no longer, nor while the disk fails."""
+        while self.busy and (until is None or (time.monotonic() < until and not self.failure)):
+            self._idle.wait(0.02)
+
+    def committed(self) -> list[Manifest]:
+        """The manifests committed since the last call."""
+        if self._bug:
+            bug, self._bug = self._bug, None
+            raise bug
+        return [self._committed.pop(0) for _ in range(len(self._committed))]
+
+    def abandon(self) -> None:
+        """Commit nothing more. What is already on disk stays whole."""
+        self._abandoned.set()
+
+    def _work(self, save: Save, shelf: Shelf) -> None:
+        began, step = time.monotonic(), save.manifests[0].step
+        try:
+            try:
+                consistent = self._snapshot.finish()
+            finally:
+                self._copied.set()
+            mine = self._persist(lambda: self._write(save, consistent), f"save step {step}")
+            if self._rank == 0:
+                self._commit(save, [mine, *map(self._await_list, self._lists(save))], shelf)
+        except BaseException as error:
+            self._bug = None if self._abandoned.is_set() else error
+        finally:
+            self.seconds = time.monotonic() - began
+            self._idle.set()
+
+    def _write(self, save: Save, consistent: bool) -> Manifest:
+        """Write this rank's files, and return the list of its tensors."""
+        step = save.manifests[0].step
+        plan = delta.plan(
+            save.shards if consistent else {},
+            Reader(self._folder, save.previous) if save.previous else None,
+            lambda name: data_name(step, save.token, group_of(name), self._rank),
+        )
+        paths = {name: self._folder.checkpoints / name for name in plan.contents}
+        try:
+            written = {k: tensor_file.write(path, plan.contents[k]) for k, path in paths.items()}
+            listed = plan.reused | written
+            mine = Manifest("step", step, state=consistent, tensors=plan.tensors, files=listed)
+            if self._rank:
+                files.write(self._lists(save)[self._rank - 1], mine.to_bytes())
+        except OSError:
+            for path in paths.values():  # give a full disk its space back
+                with contextlib.suppress(OSError):
+                    path.unlink()
+            raise
+        return mine
+
+    def _lists(self, save: Save) -> list[Path]:
+        names = (f"{files.TEMPORARY}{save.token}-rank{rank}" for rank in range(1, self._ranks))
+        return [self._folder.checkpoints / name for name in names]
+
+    def _await_list(self, path: Path) -> Manifest:
+        while not self._abandoned.wait(_POLL_SECONDS):
+            with contextlib.suppress(Damaged):
+                return Manifest.read(path)
+        raise InterruptedError
+
+    def _commit(self, save: Save, lists: list[Manifest], shelf: Shelf) -> None:
+        step = save.manifests[0].step
+        if not all(part.state for part in lists):
+            console.warn(
+                f"Step {step} was not saved: the forward pass changes parameters. "
+                "Later saves will copy them before it."
+            )
+            return
+
+        def commit() -> None:
+            self._before_commit()
+            for manifest in save.manifests:
+                if self._abandoned.is_set():
+                    raise InterruptedError
+                shelf.commit(_assemble(manifest, lists))
+            shelf.rotate(save.keep)
+
+        self._persist(commit, f"save step {step}")
+        self._committed += save.manifests
+
+    def _persist(self, action: Callable[[], files.T], what: str) -> files.T:
+        def attempt() -> files.T:
+            lifeline.pulse()
+            try:
+                return action()
+            except OSError as error:
+                self.failure = error
+                raise
+
+        result = files.persist(attempt, what, self._abandoned.is_set)
+        self.failure = None
+        return result
+
+
+def _assemble(manifest: Manifest, lists: list[Manifest]) -> Manifest:
+    """`manifest` with the pieces that all the ranks wrote."""
+    tensors = {}
+    for part in lists:
+        for name, stored in part.tensors.items():
+            if manifest.kind == "step" or group_of(name) in WEIGHT_GROUPS:
+                earlier = tensors[name].pieces if name in tensors else ()
+                tensors[name] = replace(stored, pieces=(*earlier, *stored.pieces))
+    used = {file for stored in tensors.values() for file in stored.files}
+    listed = {name: file for part in lists for name, file in part.files.items() if name in used}
+    return replace(manifest, tensors=tensors, files=listed)
