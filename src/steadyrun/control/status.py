@@ -11,6 +11,7 @@ from steadyrun import files
 from steadyrun.control import lock
 from steadyrun.control.inbox import Inbox
 from steadyrun.folder import Folder, Location
+from steadyrun.store import metrics
 
 State = Literal["running", "paused", "finished", "stopped", "failed", "dead"]
 
@@ -45,15 +46,25 @@ def status(run: Location) -> Status:
     folder = Folder.existing(run)
     # The lock is read first: a trainer publishes its end before it lets go.
     held, record = lock.is_held(folder), {}
-    with contextlib.suppress(OSError, ValueError, TypeError):
+    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
         record = dict(json.loads(folder.status.read_bytes()))
     current = Status(**{f.name: record[f.name] for f in fields(Status) if f.name in record})
     current = replace(current, pending=[*current.pending, *map(str, Inbox(folder).waiting())])
     if held:
-        return current
+        return current if record else replace(current, state="running", message="starting")
     # Locks do not always cross machines, so a recent word from another one is believed.
     unseen = held is None or record.get("host") != socket.gethostname()
     recent = abs(time.time() - record.get("time", 0)) < _SILENT_SECONDS
-    if current.alive and not (unseen and recent) and not lock.is_held(folder):
-        return replace(current, state="dead", seconds_left=None, message="")
+    believed = (unseen and recent) or lock.is_held(folder)
+    if not record or (current.alive and not believed):
+        return replace(current, state="dead", seconds_left=None, message="", **_last_row(folder))
     return current
+
+
+def _last_row(folder: Folder) -> dict[str, Any]:
+    """A killed trainer's curve goes up to a second further than its status."""
+    with contextlib.suppress(OSError):
+        for _, _, row in metrics.backwards(folder.metrics):
+            if row:
+                return {name: row[name] for name in ("step", "loss", "lr") if name in row}
+    return {}
