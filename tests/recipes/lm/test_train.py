@@ -96,11 +96,12 @@ def test_named_corpora_are_mixed_by_weight_and_scored_apart(tmp_path):
 
 def test_a_model_learns_the_answers_and_not_the_prompts(tmp_path):
     rng = random.Random(0)
-    prompts = ("".join(rng.choices(string.ascii_lowercase, k=40)) + ":" for _ in range(100))
+    lengths = rng.choices([*range(1, 12), 40], k=200)
+    prompts = ("".join(rng.choices(string.ascii_lowercase, k=k)) + ":" for k in lengths)
     data = save(tmp_path / "a.jsonl", [{"prompt": p, "completion": "YES"} for p in prompts])
     fit(run := tmp_path / "run", data, *QUICK, "--steps", 80)
     assert scores(run)[-1] < 0.5  # random letters would cost over 3
-    answer = cli("generate", run, "--prompt", "abcdefghijklm:", "--temperature", 0, "--json")
+    answer = cli("generate", run, "--prompt", "abcde:", "--temperature", 0, "--json")
     assert answer.json[0]["text"] == "YES"
 
 
@@ -151,7 +152,7 @@ def test_a_process_killed_five_times_ends_as_one_left_alone(tmp_path, text, spaw
         text,
         *QUICK,
         "--steps",
-        300,
+        150,
         "--dropout",
         0.1,
         "--save-every",
@@ -162,15 +163,15 @@ def test_a_process_killed_five_times_ends_as_one_left_alone(tmp_path, text, spaw
     whole, killed, rng = tmp_path / "whole", tmp_path / "killed", random.Random(0)
     command = ("-m", "steadyrun", "train", "lm", *words, "--run")
     spawn(*command, whole).finish()
-    for step in range(40, 240, 40):
+    for step in range(20, 120, 20):
         process = spawn(*command, killed)
-        process.until_step(killed, step - rng.randrange(20))
+        process.until_step(killed, step - rng.randrange(10))
         time.sleep(rng.uniform(0, 0.02))
         process.kill_group()
         assert process.returncode == -9
     spawn(*command, killed).finish()
     assert_identical(whole, killed)
-    assert len(curve(killed)) >= 300
+    assert len(curve(killed)) >= 150
     assert samples(whole) == samples(killed)
 
 

@@ -15,7 +15,10 @@ from steadyrun.recipes.lm.copying import find_copied
 from steadyrun.recipes.lm.holdout import Text
 from steadyrun.recipes.lm.model import LanguageModel
 from steadyrun.recipes.lm.sampling import Sampling
+from steadyrun.recipes.lm.source import counted
 from steadyrun.recipes.lm.tokenizer import Tokenizer
+
+_EXCERPT = 60  # characters
 
 
 class Sampler:
@@ -39,10 +42,9 @@ class Sampler:
             run.command(self._commanded, name="sample")
         if self._every == "never":
             return
+        self._owed = self._owed or isinstance(event, sr.events.Step)
+        self._periodic(run, event)
         match event:
-            case sr.events.Step():
-                self._owed = True
-                self._periodic(run, event)
             case sr.events.Start(step=0) | sr.events.End(state="finished"):
                 if run.agree(self._owed or (run.is_chief and not _path(run).exists())):
                     self._scheduled(run)
@@ -90,8 +92,9 @@ def _shown(record: dict[str, Any]) -> str:
     # Indented, so that the model's text cannot pass for one of our own messages.
     text = textwrap.indent(record["prompt"] + record["text"], "  | ", lambda _: True)
     copied = record["copied"]
-    excerpt = textwrap.shorten(copied["text"], 60, placeholder=" ...")
+    excerpt = copied["text"][:_EXCERPT] + "..." * (len(copied["text"]) > _EXCERPT)
     return (
         f"Sample at step {record['step']:,}:\n{text.removesuffix(chr(10))}\n"
-        f"  Longest span copied from the training text: {copied['tokens']} tokens, {excerpt!r}"
+        "  Longest span copied from the training text: "
+        f"{counted(copied['tokens'], 'token')}, {excerpt!r}"
     )

@@ -56,7 +56,7 @@ class Source:
         key = files.checksum(json.dumps([*parts, dataclasses.asdict(self.options)]).encode())
         return cache.fetch(key, lambda path: self.write(path, tokenizer))
 
-    def write(self, path: Path, tokenizer: Tokenizer, **notes: Any) -> None:
+    def write(self, path: Path, tokenizer: Tokenizer, /, **notes: Any) -> None:
         self._encoded_by(tokenizer)
         notes["detected"] = detected = Counter[str]()
         with self.documents("Tokenising", detected) as documents:
