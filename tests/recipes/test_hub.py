@@ -65,7 +65,9 @@ def answers(monkeypatch):
 def test_a_path_that_exists_wins_over_a_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert not hub.is_path("someone/model")
-    assert all(map(hub.is_path, ["./model", "/model", "a/b/c", "~/model", "my model"]))
+    assert all(
+        map(hub.is_path, ["./model", "/model", "a/b/c", "~/model", "my model", "a--b", "a."])
+    )
     (tmp_path / "someone" / "model").mkdir(parents=True)
     folder, revision = hub.fetch("someone/model", ["config.json"])
     assert (folder.resolve(), revision) == (tmp_path / "someone" / "model", None)

@@ -12,14 +12,30 @@ from steadyrun.errors import BadInput, Error, require
 
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
 
+_GPT2 = "openai-community/gpt2"
+# OpenAI first miscounted two of the sizes, and both names are still in use.
+_SHORT_NAMES = {
+    **dict.fromkeys(("gpt2", "117m", "124m"), _GPT2),
+    **dict.fromkeys(("gpt2-medium", "345m", "355m"), f"{_GPT2}-medium"),
+    **dict.fromkeys(("gpt2-large", "774m"), f"{_GPT2}-large"),
+    **dict.fromkeys(("gpt2-xl", "1558m"), f"{_GPT2}-xl"),
+    "distilgpt2": "distilbert/distilgpt2",
+}
 _NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_PATIENCE_SECONDS = 10.0  # then the hub counts as out of reach
+_PATIENCE_SECONDS = 3.0  # for the hub's answer, if there is a cached copy to use instead
+_LONGEST_WAIT_SECONDS = 30.0
 
 
 def is_path(name: str) -> bool:
     """Whether `name` means a place on disk: one that exists, or no name the hub could have."""
-    return not _NAME.fullmatch(name) or Path(name).exists()
+    is_name = _NAME.fullmatch(name) and not re.search(r"--|\.\.|[.-](/|$)|\.git$", name)
+    return not is_name or Path(name).exists()
+
+
+def long_name(name: str) -> str:
+    """The hub's name for a model that has a short one, such as 124M."""
+    return _SHORT_NAMES.get(name.lower(), name)
 
 
 def fetch(
@@ -31,7 +47,7 @@ def fetch(
     safetensors files, a model without any is refused.
     """
     if not is_path(name):
-        folder = _download(name, patterns, revision)
+        folder = _download(long_name(name), patterns, revision)
         return folder, folder.name
     folder = Path(name).expanduser()
     if not folder.is_dir():
@@ -54,13 +70,13 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    cached = _cached(name, patterns, revision)
+    timeout = _PATIENCE_SECONDS if cached else _LONGEST_WAIT_SECONDS
     try:
         # The client's own look-up waits for ever on a network that drops packets.
-        info = hub.model_info(
-            name, revision=revision, timeout=_PATIENCE_SECONDS, files_metadata=True
-        )
+        info = hub.model_info(name, revision=revision, timeout=timeout, files_metadata=True)
     except Exception as error:  # each version of the client has another HTTP library's errors
-        if cached := _cached(name, patterns, revision):
+        if cached:
             return cached
         raise _unavailable(name, revision, error) from None
 
@@ -104,14 +120,14 @@ def _has_every_shard(folder: Path) -> bool:
 
 
 def _unavailable(name: str, revision: str | None, error: Exception) -> BadInput:
-    from huggingface_hub.errors import GatedRepoError, HFValidationError
+    from huggingface_hub.errors import GatedRepoError
 
     wanted = f"{name!r} at revision {revision}" if revision else repr(name)
     if isinstance(error, GatedRepoError):
         return BadInput(
             f"The model {wanted} is gated. Accept its terms on Hugging Face, then set HF_TOKEN."
         )
-    if isinstance(error, HFValidationError) or _status(error) in (401, 403, 404):
+    if _status(error) in (401, 403, 404):
         return BadInput(
             f"There is no folder {name}, and no model {wanted} on Hugging Face. "
             "Check the spelling; for a private model, set HF_TOKEN."

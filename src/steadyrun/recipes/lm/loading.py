@@ -107,9 +107,12 @@ def for_training(
     )
 
 
-def load(target: Target, *, trust_remote_code: bool = False) -> Loaded:
-    """A run, folder, TensorFlow 1 checkpoint or hub model, in eval mode, with adapters merged."""
-    opened = open_target(target, trust_remote_code=trust_remote_code)
+def load(target: Target, *, trust_remote_code: bool = False, merge: bool = True) -> Loaded:
+    """A run, folder, TensorFlow 1 checkpoint or hub model, in eval mode.
+
+    Without `merge` a run's adapters stay apart, so that its other checkpoints fit the model too.
+    """
+    opened = open_target(target, trust_remote_code=trust_remote_code, merge=merge)
     return Loaded(opened.model.eval(), _choose_tokenizer(target.name, opened, None))
 
 
@@ -119,12 +122,12 @@ def load_tokenizer(name: str) -> Tokenizer:
     return tokenizer_from_files(_assets(target) if target.is_run else tokenizer_files(name))
 
 
-def open_target(target: Target, *, trust_remote_code: bool) -> Pretrained:
+def open_target(target: Target, *, trust_remote_code: bool, merge: bool = True) -> Pretrained:
     if not target.is_run:
         refuse_choice_of_weights(target)
         return open_model(target.name, trust_remote_code=trust_remote_code)
     opened, origin = open_run(target, trust_remote_code=trust_remote_code)
-    if origin.lora:
+    if origin.lora and merge:
         adapters.remove(opened.model, merge=True)
     return opened
 

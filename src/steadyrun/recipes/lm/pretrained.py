@@ -19,16 +19,7 @@ from steadyrun.recipes.lm.tf1 import checkpoint as tf1
 from steadyrun.recipes.lm.tokenizer import TOKENIZER_FILES
 from steadyrun.recipes.lm.wrapper import Wrapper, converted_tokenizer
 
-_GPT2 = "openai-community/gpt2"
 _GPT2_VOCAB_SIZE = 50257
-# OpenAI first miscounted two of the sizes, and both names are still in use.
-_SHORT_NAMES = {
-    **dict.fromkeys(("gpt2", "117m", "124m"), _GPT2),
-    **dict.fromkeys(("gpt2-medium", "345m", "355m"), f"{_GPT2}-medium"),
-    **dict.fromkeys(("gpt2-large", "774m"), f"{_GPT2}-large"),
-    **dict.fromkeys(("gpt2-xl", "1558m"), f"{_GPT2}-xl"),
-    "distilgpt2": "distilbert/distilgpt2",
-}
 _CONFIGS = ("config.json", "generation_config.json", lora.CONFIG)
 _VOCABULARIES = {"tokenizer.json", "merges.txt", "vocab.bpe"}
 _SENTENCEPIECE = "*.model"
@@ -45,7 +36,7 @@ def full_name(name: str) -> str:
     """An absolute path, or a name on the hub."""
     if hub.is_path(name) or Path(f"{name}.index").is_file():
         return str(Path(name).expanduser().absolute())
-    return _SHORT_NAMES.get(name.lower(), name)
+    return hub.long_name(name)
 
 
 def open_model(name: str, revision: str | None = None, *, trust_remote_code: bool) -> Pretrained:
@@ -55,7 +46,7 @@ def open_model(name: str, revision: str | None = None, *, trust_remote_code: boo
         model = GPT2.from_hf_tensors(Architecture.from_hf(config), tensors)
         files = checkpoint.files(TOKENIZER_FILES)
         if not files.keys() & _VOCABULARIES:
-            files = tokenizer_files(_GPT2) if model.vocab_size == _GPT2_VOCAB_SIZE else {}
+            files = tokenizer_files("gpt2") if model.vocab_size == _GPT2_VOCAB_SIZE else {}
         return Pretrained(model, files)
 
     code = ("*.py",) if trust_remote_code else ()
@@ -74,7 +65,7 @@ def tokenizer_files(name: str, revision: str | None = None) -> dict[str, bytes]:
     name = full_name(name)
     if checkpoint := _old_checkpoint(name):
         files = checkpoint.files(TOKENIZER_FILES)
-        return files if files.keys() & _VOCABULARIES else tokenizer_files(_GPT2)
+        return files if files.keys() & _VOCABULARIES else tokenizer_files("gpt2")
     folder, _ = hub.fetch(name, (*_CONFIGS, *TOKENIZER_FILES, _SENTENCEPIECE), revision)
     files = _tokenizer_files(name, folder, trust_remote_code=False)
     return (

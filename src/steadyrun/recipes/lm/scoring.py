@@ -54,6 +54,8 @@ class _Amounts:
     bytes: int
 
     def present(self, scores: dict[str, float]) -> dict[str, Any]:
+        if "accuracy" in scores:  # a count, without the rounding of its means
+            scores = scores | {"accuracy": round(scores["accuracy"] * self.units) / self.units}
         loss = scores["loss"]
         with np.errstate(over="ignore"):
             perplexity = float(np.exp(loss))
@@ -65,7 +67,9 @@ def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
     if settings.last_word and settings.stride:
         raise BadInput("--last-word gives each passage one window. Leave out --stride.")
     source = Source.find(data, settings)
-    loaded = load(target, trust_remote_code=settings.trust_remote_code)
+    loaded = load(
+        target, trust_remote_code=settings.trust_remote_code, merge=bool(settings.quantize)
+    )
     model = loaded.model
     context = settings.context or min(model.positions, LONGEST_USUAL_CONTEXT)
     if context > model.positions:

@@ -65,7 +65,7 @@ def in_archive(path: Path) -> list[Folder]:
 def _members(archive: mmap.mmap) -> list[tarfile.TarInfo]:
     # A map, unlike a file, allocates only what is there when a header asks for terabytes.
     members = []
-    with tarfile.open(fileobj=archive, mode="r:") as tar:  # type: ignore[call-overload]
+    with tarfile.open(fileobj=archive, mode="r:") as tar:
         for count, member in enumerate(tar):
             if count >= _MOST_MEMBERS or member.size < 0:
                 raise tarfile.ReadError("its members have no end")
