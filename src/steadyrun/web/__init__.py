@@ -1,0 +1,1 @@
+"""The page of `watch` and `report`. No torch."""

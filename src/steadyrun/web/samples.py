@@ -1,0 +1,41 @@
+"""The files under `samples/`: `step-N*.jsonl` with a `text` on each line, or `step-N*.txt`."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from steadyrun.folder import Folder
+from steadyrun.store import metrics
+
+_NAME = re.compile(r"step-(\d{1,15})(-[\w-]*)?\.(jsonl|txt)", re.ASCII)
+_LIMIT = 1 << 18  # bytes shown of one file
+
+
+@dataclass(frozen=True, order=True)
+class SampleFile:
+    step: int
+    changed: float
+    name: str
+
+
+def listing(folder: Folder, until: int) -> list[SampleFile]:
+    """Oldest first. Those after step `until` were left behind by a rewind or a crash."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(folder.path / "samples") as entries:
+        for entry in entries:
+            match = _NAME.fullmatch(entry.name)
+            # A link in a run from elsewhere must not bring a private file into a report.
+            if match and int(match[1]) <= until and entry.is_file(follow_symlinks=False):
+                found.append(SampleFile(int(match[1]), entry.stat().st_mtime, entry.name))
+    return sorted(found)
+
+
+def read(folder: Folder, sample: SampleFile) -> list[dict[str, Any]]:
+    with (folder.path / "samples" / sample.name).open("rb") as file:
+        content = file.read(_LIMIT)
+    if sample.name.endswith(".txt"):
+        return [{"text": content.decode(errors="replace")}]
+    rows = map(metrics.decode, content.splitlines(keepends=True))
+    return [row for row in rows if row and "text" in row]

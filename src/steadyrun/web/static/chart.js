@@ -1,0 +1,247 @@
+// One chart: axes, lines, marks, the values under the pointer, and zooming.
+
+const MARGIN = { left: 52, right: 14, bottom: 24 };
+const LABEL = { rows: 3, height: 17, letter: 6.4, letters: 26 };
+const DOTS = 40; // a line of no more points than this shows each one
+
+function roundTicks(low, high, count, least = 0) {
+  const rough = Math.max((high - low) / count, least);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.8);
+  const first = Math.ceil(low / gap);
+  return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, i) => (first + i) * gap || 0);
+}
+
+function logTicks(low, high, count) {
+  if (high / low < 8) return roundTicks(low, high, count);
+  const [from, to] = [Math.log10(low), Math.log10(high)];
+  if (to - from > count / 2) return roundTicks(from, to, count, 1).map((power) => 10 ** power);
+  return roundTicks(Math.floor(from), to, count, 1)
+    .flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power))
+    .filter((tick) => tick >= low && tick <= high);
+}
+
+const tickText = (value) =>
+  Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? compact.format(value) : number(value);
+
+/** The index of the step nearest to `step`. */
+function nearest(steps, step) {
+  let [low, high] = [0, steps.length - 1];
+  while (high - low > 1) {
+    const middle = (low + high) >> 1;
+    if (steps[middle] < step) low = middle;
+    else high = middle;
+  }
+  return step - steps[low] <= steps[high] - step ? low : high;
+}
+
+/** The lowest and highest value between two steps; on a log scale, of the positive ones. */
+function extent(lines, { first, last }, logarithmic) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const { steps, values, lows = values, highs = values } of lines) {
+    for (let i = nearest(steps, first), end = nearest(steps, last); i <= end; i++) {
+      if (!logarithmic || lows[i] > 0) low = Math.min(low, lows[i]);
+      high = Math.max(high, highs[i]);
+    }
+  }
+  return low <= high ? [low, high] : null;
+}
+
+class Chart {
+  #plot = svg("svg", { "aria-hidden": true });
+  #cursor = svg("g");
+  #tip = html("div", { class: "tip", role: "status", hidden: true });
+  #view; // what `draw` was last given
+  #frame; // its scales and edges
+  #step = null; // under the pointer
+  #anchor = null; // where a drag began
+
+  constructor(title, onZoom) {
+    this.onZoom = onZoom;
+    this.legend = html("div", { class: "legend" });
+    const area = html("div", {
+      class: "plot",
+      tabindex: 0,
+      role: "application",
+      "aria-label": `Chart of ${title}. Arrow keys read values; plus, minus and zero zoom.`,
+      onpointerdown: (event) => this.#press(event),
+      onpointermove: (event) => this.#point(this.#stepAt(event)),
+      onpointerup: (event) => this.#release(event),
+      onpointercancel: () => (this.#anchor = null),
+      onpointerleave: (event) => event.pointerType === "mouse" && this.#point(null),
+      onblur: () => this.#point(null),
+      ondblclick: () => onZoom(null),
+      onkeydown: (event) => this.#key(event),
+    });
+    area.append(this.#plot, this.#tip);
+    const caption = html("figcaption", {}, html("h2", {}, title), this.legend);
+    this.element = html("figure", { "data-metric": title }, caption, area);
+    new ResizeObserver(() => this.#view && this.draw(this.#view)).observe(area);
+  }
+
+  /** `view` has lines, marks, a range of steps, and the flags logarithmic and labelled. */
+  draw(view) {
+    this.#view = view;
+    const { width, height } = this.#plot.getBoundingClientRect();
+    if (!width) return;
+    const frame = (this.#frame = this.#measure(width, height));
+    const { left, right, top, bottom } = frame;
+    const box = { x: left - 5, y: top - 5, width: right - left + 10, height: bottom - top + 10 };
+    // A nested svg clips what it holds.
+    const clipped = svg("svg", { ...box, viewBox: Object.values(box).join(" ") });
+    clipped.append(...view.lines.map((line) => this.#line(line)));
+    this.#plot.replaceChildren(this.#axes(), this.#marks(), clipped, this.#cursor);
+    this.#point(this.#step);
+  }
+
+  #measure(width, height) {
+    const { lines, range, labelled } = this.#view;
+    const positive = this.#view.logarithmic && extent(lines, range, true);
+    const warp = positive ? Math.log : (value) => value;
+    const unwarp = positive ? Math.exp : warp;
+    let [low, high] = (positive || extent(lines, range) || [0, 1]).map(warp);
+    const room = Math.max((high - low) * 0.04, Math.abs(high) * 1e-4) || 1;
+    [low, high] = [low - room, high + room];
+    const [left, right] = [MARGIN.left, width - MARGIN.right];
+    const [top, bottom] = [labelled ? 14 : 10, height - MARGIN.bottom];
+    const perStep = (right - left) / (range.last - range.first);
+    const level = (value) => (positive && value <= 0 ? 0 : (warp(value) - low) / (high - low));
+    return {
+      left, right, top, bottom, perStep,
+      x: (step) => left + (step - range.first) * perStep,
+      y: (value) => bottom - clamp(level(value), -100, 100) * (bottom - top),
+      ticks: (positive ? logTicks : roundTicks)(unwarp(low), unwarp(high), (bottom - top) / 42),
+    };
+  }
+
+  #axes() {
+    const { left, right, bottom, x, y, ticks } = this.#frame;
+    const { first, last } = this.#view.range;
+    const levels = ticks.flatMap((value) => [
+      svg("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
+      svg("text", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, tickText(value)),
+    ]);
+    const steps = roundTicks(first, last, (right - left) / 90, 1).map((step) => {
+      const anchor = x(step) > right - 12 ? "end" : "middle";
+      return svg("text", { x: x(step), y: bottom + 18, "text-anchor": anchor }, tickText(step));
+    });
+    return svg("g", { class: "axes" }, levels, steps);
+  }
+
+  #line({ steps, values, smooth, lows, highs, look, dashes, loose, best }) {
+    const { x, y } = this.#frame;
+    const points = (of) => of.map((value, i) => `${x(steps[i]).toFixed(1)},${y(value).toFixed(1)}`);
+    const dot = (step, value, r, kind) => svg("circle", { class: kind, cx: x(step), cy: y(value), r });
+    const dotted = loose || values.length <= DOTS;
+    return svg(
+      "g",
+      { class: `line ${look}` },
+      lows && svg("polygon", { class: "band", points: points(highs).concat(points(lows).reverse()).join(" ") }),
+      !lows && smooth && svg("polyline", { class: "raw", points: points(values).join(" ") }),
+      !loose && svg("polyline", { points: points(smooth ?? values).join(" "), "stroke-dasharray": dashes }),
+      dotted && values.map((value, i) => dot(steps[i], value, loose ? 3 : 2.5, loose && "hollow")),
+      best && dot(best.step, best.score, 6, "ring"),
+    );
+  }
+
+  #marks() {
+    const { left, right, top, bottom, x } = this.#frame;
+    const drawn = new Set();
+    const rows = Array.from({ length: LABEL.rows }, () => []); // the spans that labels have taken
+    const label = (mark, at) => {
+      const long = mark.text.length > LABEL.letters;
+      const text = long ? `${mark.text.slice(0, LABEL.letters - 1)}…` : mark.text;
+      const width = text.length * LABEL.letter + 10;
+      const start = at + width > right ? at - width : at;
+      const row = rows.findIndex((spans) => spans.every(([a, b]) => start > b || start + width < a));
+      if (row < 0 || start < left - MARGIN.left) return null;
+      rows[row].push([start, start + width]);
+      const place = start < at ? { x: at - 6, "text-anchor": "end" } : { x: at + 6 };
+      return svg("text", { ...place, y: top + 13 + row * LABEL.height }, text);
+    };
+    const [lines, labels] = [[], []];
+    for (const mark of this.#view.marks) {
+      const at = Math.round(x(mark.step)) + 0.5;
+      if (at < left || at > right + 1 || drawn.has(`${mark.kind} ${at}`)) continue;
+      drawn.add(`${mark.kind} ${at}`);
+      const attributes = { class: `mark ${mark.kind}` };
+      const minor = mark.kind === "skip" || mark.kind === "command";
+      lines.push(svg("g", { ...attributes, "data-step": mark.step },
+        !minor && svg("line", { x1: at, x2: at, y1: top, y2: bottom }),
+        svg("path", { d: `M${at - 4},${top - 7}h8l-4,7z` })));
+      if (this.#view.labelled && !minor) labels.push(svg("g", attributes, label(mark, at)));
+    }
+    return svg("g", {}, lines, labels);
+  }
+
+  #stepAt(event) {
+    const { first, last } = this.#view.range;
+    const offset = event.clientX - this.#plot.getBoundingClientRect().left - this.#frame.left;
+    return clamp(first + offset / this.#frame.perStep, first, last);
+  }
+
+  #press(event) {
+    if (event.button) return;
+    event.currentTarget.setPointerCapture(event.pointerId);
+    this.#point((this.#anchor = this.#stepAt(event)));
+  }
+
+  #release(event) {
+    const [anchor, step] = [this.#anchor, this.#stepAt(event)];
+    this.#anchor = null;
+    if (anchor !== null && Math.abs(step - anchor) * this.#frame.perStep > 8) {
+      this.onZoom({ first: Math.min(anchor, step), last: Math.max(anchor, step) });
+    }
+  }
+
+  #key(event) {
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    const { first, last } = this.#view.range;
+    const step = clamp(this.#step ?? last, first, last);
+    const stride = Math.max((last - first) / (event.shiftKey ? 10 : 100), 1);
+    const zoom = (by) => this.onZoom({ first: step - (step - first) * by, last: step + (last - step) * by });
+    const action = {
+      ArrowLeft: () => this.#point(Math.max(step - stride, first)),
+      ArrowRight: () => this.#point(Math.min(step + stride, last)),
+      "+": () => zoom(0.5),
+      "=": () => zoom(0.5),
+      "-": () => zoom(2),
+      0: () => this.onZoom(null),
+      Escape: () => this.#point(null),
+    }[event.key];
+    if (!action) return;
+    event.preventDefault();
+    action();
+  }
+
+  /** Show the values and marks nearest to `step`, or nothing for null. */
+  #point(step) {
+    this.#step = step;
+    const { lines, marks, range } = this.#view;
+    this.#tip.hidden = step === null || step < range.first || step > range.last;
+    if (this.#tip.hidden) return this.#cursor.replaceChildren();
+    const { left, right, top, bottom, x, y } = this.#frame;
+    const found = lines.map((line) => [line, nearest(line.steps, step)]);
+    const near = marks.filter((mark) => Math.abs(x(mark.step) - x(step)) < 7).slice(0, 5);
+    const [from, to] = [x(step), x(this.#anchor ?? step)].sort((a, b) => a - b);
+    this.#cursor.replaceChildren(
+      svg("rect", { class: "cursor", x: from, y: top, width: to - from || 0.1, height: bottom - top }),
+      ...found
+        .filter(([line, i]) => line.steps[i] >= range.first && line.steps[i] <= range.last)
+        .map(([line, i]) =>
+          svg("circle", { class: `spot ${line.look}`, cx: x(line.steps[i]), cy: y(line.values[i]), r: 4 })),
+    );
+    const row = (look, name, value, remark) =>
+      html("p", {}, html("i", { class: `dot ${look}` }), html("span", {}, name), html("b", {}, value),
+        html("span", { class: "muted" }, remark));
+    const spread = ({ lows, highs }, i) => (lows ? ` (${number(lows[i], 3)} to ${number(highs[i], 3)})` : "");
+    this.#tip.replaceChildren(
+      ...found.map(([line, i]) =>
+        row(line.look, line.label, number(line.values[i]), `at ${whole(line.steps[i])}${spread(line, i)}`)),
+      ...near.map((mark) => row(mark.kind, mark.text, "", `at ${whole(mark.step)}`)),
+    );
+    const size = this.#tip.offsetWidth;
+    const place = x(step) > (left + right) / 2 ? x(step) - size - 12 : x(step) + 12;
+    this.#tip.style.left = `${Math.max(Math.min(place, right + MARGIN.right - size), 0)}px`;
+  }
+}

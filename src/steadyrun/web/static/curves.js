@@ -1,0 +1,150 @@
+// Which series share a chart, and how each is drawn.
+
+const DASHES = [null, "6 4", "2 3", "10 3 2 3"];
+const LAST_CHARTS = /_per_s$|^examples$|^seconds per step$/;
+const NOISELESS = /^lr$|(^|\/)(examples|share)$/;
+// Where labels compete for room, the earlier kind wins.
+const MARK_ORDER = ["change", "rollback", "rewind", "trouble", "restart", "best", "skip", "command"];
+
+/** `loss`, `val/loss` and `task/a/loss` belong together. */
+const chartOf = (name) => (name.startsWith("time/") ? "seconds per step" : name.split("/").pop());
+
+/** A moving average, corrected for its start. */
+function smoothed(values, weight) {
+  let [sum, total] = [0, 0];
+  return values.map((value) => (sum = sum * weight + value) / (total = total * weight + 1));
+}
+
+function marksOf({ marks, status: { best } }) {
+  const crown = best ? [{ step: best.step, kind: "best", text: `best ${number(best.score, 4)}` }] : [];
+  return [...marks, ...crown]
+    .filter((mark) => !mark.undone && MARK_ORDER.includes(mark.kind))
+    .sort((a, b) => MARK_ORDER.indexOf(a.kind) - MARK_ORDER.indexOf(b.kind));
+}
+
+class Curves {
+  #charts = new Map();
+  #hidden = new Set(); // labels of lines
+  #fetched = []; // per run: its series, and what they were fetched for
+  #runs = [];
+  #chosen = 0;
+  #zoom = null;
+  #queue = Promise.resolve();
+
+  constructor() {
+    $("#smoothing").oninput = $("#logarithmic").oninput = () => this.#draw();
+    $("#unzoom").onclick = () => this.#setZoom(null);
+  }
+
+  update(runs, chosen) {
+    [this.#runs, this.#chosen] = [runs, chosen];
+    // One at a time, so that a slow answer cannot replace a newer one.
+    const work = () => this.#fetch().then(() => this.#draw());
+    return (this.#queue = this.#queue.then(work, work));
+  }
+
+  async #fetch() {
+    for (const [index, run] of this.#runs.entries()) {
+      const key = JSON.stringify([run.version, this.#zoom]);
+      if (this.#fetched[index]?.key === key) continue;
+      this.#fetched[index] = { key, series: await source.curves(index, this.#zoom) };
+    }
+  }
+
+  get #everything() {
+    return { first: 0, last: Math.max(1, ...this.#runs.map((run) => run.reach)) };
+  }
+
+  #setZoom(range) {
+    const end = this.#everything.last;
+    const first = range && clamp(Math.floor(range.first), 0, end - 1);
+    const last = range && clamp(Math.ceil(range.last), first + 1, end);
+    this.#zoom = range && last - first < end ? { first, last } : null;
+    this.#draw(); // at once, with the points at hand
+    this.update(this.#runs, this.#chosen).catch(showConnection);
+  }
+
+  /** Chart title -> lines. One run has a colour per metric; several have a colour per run. */
+  #lines() {
+    const several = this.#runs.length > 1;
+    const weight = $("#smoothing").valueAsNumber;
+    const groups = new Map();
+    this.#fetched.forEach(({ series }, run) => {
+      const densest = Math.max(...series.map((one) => one.steps.length));
+      for (const one of series) {
+        const title = chartOf(one.name);
+        if (!groups.has(title)) groups.set(title, []);
+        groups.get(title).push({
+          ...one,
+          run,
+          loose: one.reported && series.some((other) => other.name === one.name && !other.reported),
+          noisy: one.steps.length > Math.max(DOTS, densest / 2) && !NOISELESS.test(one.name),
+        });
+      }
+    });
+    for (const [title, lines] of groups) {
+      // The training value first, so that it has the same colour in every chart.
+      const names = [...new Set(lines.map((line) => line.name))].sort((a, b) => (b === title) - (a === title));
+      lines.sort((a, b) => a.run - b.run || names.indexOf(a.name) - names.indexOf(b.name));
+      for (const line of lines) {
+        const { name, status } = this.#runs[line.run];
+        const place = names.indexOf(line.name);
+        const parts = [several && name, (!several || names.length > 1) && line.name, line.loose && "report"];
+        line.label = parts.filter(Boolean).join(" · ");
+        line.look = colour(several ? line.run : place);
+        line.dashes = several ? DASHES[place % DASHES.length] : null;
+        line.smooth = weight && line.noisy ? smoothed(line.values, weight) : null;
+        line.best = status.best?.metric === line.name && !line.reported ? status.best : null;
+      }
+    }
+    return groups;
+  }
+
+  #draw() {
+    const groups = this.#lines();
+    const rank = (title) => (title === "loss" ? 0 : LAST_CHARTS.test(title) ? 2 : 1);
+    this.#arrange([...groups.keys()].sort((a, b) => rank(a) - rank(b)));
+    $("#no-curves").hidden = groups.size > 0;
+    $("#unzoom").disabled = !this.#zoom;
+    const view = {
+      range: this.#zoom ?? this.#everything,
+      marks: marksOf(this.#runs[this.#chosen]),
+      logarithmic: $("#logarithmic").checked,
+    };
+    for (const [title, chart] of this.#charts) {
+      const lines = groups.get(title);
+      const keys = lines.length > 1 || lines[0].label !== title ? lines : [];
+      show(chart.legend, keys.map((line) => [line.label, line.look, line.dashes]), () =>
+        keys.map((line) => this.#toggle(title, line)));
+      const shown = lines.filter((line) => !this.#hidden.has(`${title}\n${line.label}`));
+      chart.draw({ ...view, lines: shown, labelled: chart.element.parentNode.id === "overview" });
+    }
+  }
+
+  /** The first chart is the large one. */
+  #arrange(titles) {
+    if (JSON.stringify(titles) === JSON.stringify([...this.#charts.keys()])) return;
+    for (const chart of this.#charts.values()) chart.element.remove();
+    const chartFor = (title) => this.#charts.get(title) ?? new Chart(title, (range) => this.#setZoom(range));
+    this.#charts = new Map(titles.map((title) => [title, chartFor(title)]));
+    [...this.#charts.values()].forEach(({ element }, index) => {
+      element.classList.toggle("card", index > 0);
+      if (index) $("#charts").append(element);
+      else $("#overview").prepend(element);
+    });
+  }
+
+  #toggle(title, { label, look, dashes, loose }) {
+    const key = `${title}\n${label}`;
+    const onclick = ({ currentTarget }) => {
+      if (!this.#hidden.delete(key)) this.#hidden.add(key);
+      currentTarget.ariaPressed = !this.#hidden.has(key);
+      this.#draw();
+    };
+    const stroke = loose
+      ? svg("circle", { class: "hollow", cx: 8, cy: 4, r: 3 })
+      : svg("polyline", { points: "0,4 16,4", "stroke-dasharray": dashes });
+    const swatch = svg("svg", { class: `line ${look}`, viewBox: "0 0 16 8" }, stroke);
+    return html("button", { "aria-pressed": String(!this.#hidden.has(key)), onclick }, swatch, label);
+  }
+}
