@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import secrets
 import shutil
 import time
@@ -14,22 +15,47 @@ from typing import Any, TypeVar
 import xxhash
 
 from steadyrun import console, lifeline
-from steadyrun.errors import BadInput
+from steadyrun.errors import BadInput, Damaged
 
 T = TypeVar("T")
 Chunk = bytes | memoryview
 
 TEMPORARY = ".partial-"
+_LEFTOVER = re.compile(re.escape(TEMPORARY) + r"[0-9a-f]{9,}(-rank\d+)?")
 _BLOCK = 1 << 22
+_SMALL_WRITE = 1 << 16
 _LONGEST_WAIT = 2.0
+_READ_WAITS = (0.02, 0.1, 0.5, 2.0)
+
+_guards: dict[str, Callable[[], None]] = {}  # by the folder that they guard
+os.register_at_fork(after_in_child=_guards.clear)
+
+
+class Unreadable(Damaged):
+    """The disk will not give a file. It may well be whole, so it must not be set aside."""
+
+
+class Lost(Damaged, OSError):
+    """A folder was deleted, or is now another's. Unlike other failed writes, waiting is no cure."""
+
+
+@contextlib.contextmanager
+def guarded(folder: Path, check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` before each write under `folder`, from whatever thread or hook it comes."""
+    _guards[prefix := f"{folder}{os.sep}"] = check
+    try:
+        yield
+    finally:
+        _guards.pop(prefix, None)
 
 
 def write(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True) -> None:
     """Replace `path` in one step: a reader sees the old file or the new one, never a part."""
+    _check_guards(path)
     partial = path.with_name(TEMPORARY + secrets.token_hex(6))
     try:
         with _descriptor(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-            for chunk in [content] if isinstance(content, bytes) else content:
+            for chunk in [content] if isinstance(content, bytes) else _joined(content):
                 _write_all(fd, chunk)
             if durable:
                 os.fsync(fd)
@@ -42,30 +68,42 @@ def write(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True)
         sync(path.parent)
 
 
-def write_at(path: Path, offset: int, content: bytes) -> None:
-    """Make `content` the end of `path` from `offset` on. Unlike appending, it is safe to retry."""
+def write_at(path: Path, offset: int, content: bytes) -> int:
+    """Make `content` the end of `path` from `offset` on. Unlike appending, it is safe to retry.
+
+    Returns the new size, which is smaller than expected if somebody has cut the file short.
+    """
+    _check_guards(path)
     with _descriptor(path, os.O_WRONLY | os.O_CREAT) as fd:
-        if os.lseek(fd, 0, os.SEEK_END) > offset:
+        if (size := os.lseek(fd, 0, os.SEEK_END)) > offset:
             os.ftruncate(fd, offset)
-            os.lseek(fd, offset, os.SEEK_SET)
+            size = os.lseek(fd, offset, os.SEEK_SET)
         _write_all(fd, content)
+    return size + len(content)
 
 
 def sync(path: Path) -> None:
     """Put a file's contents, or a folder's names, on the disk."""
-    with _descriptor(path, os.O_RDONLY) as fd:
-        try:
+    try:
+        with _descriptor(path, os.O_RDONLY) as fd:
             os.fsync(fd)
-        except OSError as error:
-            # Some mounted drives cannot sync a folder, and do not need to.
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                raise
+    except OSError as error:
+        # Some mounted drives cannot sync a folder, and the one above a run may be closed to us.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES) or not path.is_dir():
+            raise
 
 
 def make_folder(path: Path) -> None:
     """Create `path` inside its parent. A missing parent is an error: its drive may be gone."""
+    _check_guards(path)
     path.mkdir(exist_ok=True)
     sync(path.parent)
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """What `write` and `new_folder` have begun in `folder`, and not finished."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return [path for path in paths if _LEFTOVER.fullmatch(path.name)]
 
 
 def check_unused(path: Path) -> None:
@@ -100,7 +138,7 @@ def persist(action: Callable[[], T], what: str, give_up: Callable[[], bool] = bo
         try:
             result = action()
         except OSError as error:
-            if give_up():
+            if isinstance(error, Lost) or give_up():
                 raise
             if not failed:
                 console.warn(
@@ -117,6 +155,21 @@ def persist(action: Callable[[], T], what: str, give_up: Callable[[], bool] = bo
             return result
 
 
+def patiently(read: Callable[[Path], T], path: Path) -> T:
+    """`read(path)`, tried for a few seconds. Raises `FileNotFoundError` or `Unreadable`."""
+    waits = iter(_READ_WAITS)
+    while True:
+        try:
+            return read(path)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            lasting = isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError)
+            if lasting or (wait := next(waits, None)) is None:
+                raise Unreadable(f"{path} cannot be read: {error.strerror or error}") from None
+            pause(wait)
+
+
 def pause(seconds: float) -> None:
     """Sleep on purpose, so that a supervisor does not take it for a hang."""
     until = time.monotonic() + seconds
@@ -126,14 +179,11 @@ def pause(seconds: float) -> None:
 
 
 def checksum(content: Chunk) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
+    return _digest([content])
 
 
 def file_checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    for block in blocks(path):
-        digest.update(block)
-    return digest.hexdigest()
+    return _digest(blocks(path))
 
 
 def blocks(path: Path) -> Iterator[bytes]:
@@ -159,6 +209,19 @@ def unseal(line: bytes) -> dict[str, Any]:
     return record
 
 
+def _digest(chunks: Iterable[Chunk]) -> str:
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)  # which lets other threads run
+    return digest.hexdigest()
+
+
+def _check_guards(path: Path) -> None:
+    for prefix, check in list(_guards.items()):
+        if f"{path}{os.sep}".startswith(prefix):
+            check()
+
+
 def _closing(body: bytes) -> bytes:
     return f', "checksum": "{xxhash.xxh3_64_hexdigest(body)}"}}'.encode()
 
@@ -170,6 +233,18 @@ def _descriptor(path: Path, flags: int) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def _joined(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Small chunks go together: on a mounted drive each write is a round trip."""
+    held = b""
+    for chunk in chunks:
+        if len(held) + len(chunk) > _SMALL_WRITE:
+            yield from (held, chunk)
+            held = b""
+        else:
+            held += chunk
+    yield held
 
 
 def _write_all(fd: int, chunk: Chunk) -> None:

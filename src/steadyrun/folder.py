@@ -101,17 +101,18 @@ def new_id() -> str:
 def read_sealed(path: Path) -> dict[str, Any]:
     """A sealed JSON file that carries a format version."""
     try:
-        content = path.read_bytes()
+        content = files.patiently(Path.read_bytes, path)
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    try:
         record = files.unseal(content)
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         # A later format may be sealed in another way. One flipped digit is damage, though.
-        with contextlib.suppress(NameError, ValueError, TypeError, KeyError, RecursionError):
-            claimed = json.loads(content)["format"]
-            if path.name == "run.json" or claimed > 9:
-                _check_format(path, claimed)
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise Damaged(f"{path} is damaged: {reason}") from None
-    _check_format(path, record["format"])
+        claimed = _claimed_format(content)
+        if path.name == "run.json" or claimed > 9:
+            _check_format(path, claimed)
+        raise Damaged(f"{path} is damaged: {error}") from None
+    _check_format(path, record.get("format", FORMAT))
     return record
 
 
@@ -142,6 +143,12 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}.") from None
+
+
+def _claimed_format(content: bytes) -> int:
+    with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return int(json.loads(content)["format"])
+    return FORMAT
 
 
 def _check_format(path: Path, version: int) -> None:

@@ -1,6 +1,8 @@
 """`journal.jsonl`: every start, command and decision, each with its step."""
 
+import contextlib
 import datetime
+from pathlib import Path
 from typing import Any
 
 from steadyrun import files
@@ -13,29 +15,16 @@ TURNS = ("rollback", "rewind")  # entries after which later steps no longer coun
 
 
 class Journal:
-    """Every rank keeps the commands and turns in memory; the one with `writes` puts them on disk."""
+    """Every rank keeps the entries in memory; the one with `writes` puts them on disk."""
 
     def __init__(self, folder: Folder) -> None:
         self.writes = True
         self.entries: list[Entry] = []
+        self.torn = False  # whether the last line was passed over
         self._path = folder.journal
-        self._end = 0
-        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.is_file() else []
-        for number, line in enumerate(lines, 1):
-            try:
-                entry = files.unseal(line)
-            except ValueError:
-                if number == len(lines):
-                    break  # torn by a crash, so never acknowledged
-                raise Damaged(
-                    f"Line {number} of {self._path} is damaged. Restore the file from a copy, "
-                    "or delete that line to go on without what it recorded."
-                ) from None
-            self.entries.append(entry)
-            self._end += len(line)
-        self._separator = (
-            b"\n" if self.entries and lines[len(self.entries) - 1][-1:] != b"\n" else b""
-        )
+        self._end, self._separator = 0, b""
+        with contextlib.suppress(FileNotFoundError):
+            self._read(files.patiently(Path.read_bytes, self._path))
         self._decisions = {_decision(entry) for entry in self._since_last_turn()}
 
     def append(self, kind: str, step: int, **details: Any) -> Entry:
@@ -44,8 +33,8 @@ class Journal:
         entry = {"step": step, "kind": kind, "time": now, **details}
         if self.writes:
             line = self._separator + files.seal(entry)
-            files.persist(lambda: self._write(line), f"write {self._path}")
-            self._end, self._separator = self._end + len(line), b""
+            self._end = files.persist(lambda: self._write(line), f"write {self._path}")
+            self._separator = b""
         self.entries.append(entry)
         if kind in TURNS:
             self._decisions.clear()
@@ -83,11 +72,29 @@ class Journal:
         turn = self.last(*TURNS)
         return self.entries[self.entries.index(turn) + 1 :] if turn else self.entries
 
-    def _write(self, line: bytes) -> None:
-        files.write_at(self._path, self._end, line)
+    def _read(self, content: bytes) -> None:
+        lines = content.splitlines(keepends=True)
+        for number, line in enumerate(lines, 1):
+            try:
+                if text := line.strip():  # an editor may have left blank lines, or CRLF
+                    self.entries.append(files.unseal(text))
+            except ValueError:
+                if number == len(lines):
+                    self.torn = True  # by a crash, so it was never acknowledged
+                    return
+                raise Damaged(
+                    f"Line {number} of {self._path} is damaged. Restore the file from a copy, "
+                    "or delete that line to go on without what it recorded."
+                ) from None
+            self._end += len(line)
+            self._separator = b"" if line.endswith(b"\n") else b"\n"
+
+    def _write(self, line: bytes) -> int:
+        end = files.write_at(self._path, self._end, line)
         files.sync(self._path)
-        if self._end == 0:
+        if end == len(line):
             files.sync(self._path.parent)
+        return end
 
 
 def _decision(entry: Entry) -> str:

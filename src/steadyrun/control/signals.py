@@ -1,6 +1,7 @@
 """Signals become requests that the loop honours at its next step boundary."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ class Signals:
         self.stop: int | None = None  # the number of the signal that asked
         self.save = False
         self._interrupted = False
+        self._process = os.getpid()
 
     def clear(self) -> None:
         self.stop, self._interrupted = None, False
@@ -29,6 +31,9 @@ class Signals:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # forked by a hook, which may want to end it
+            signal.signal(number, signal.SIG_IGN if number == signal.SIGUSR1 else signal.SIG_DFL)
+            signal.raise_signal(number)
         if number == signal.SIGUSR1:
             self.save = True
             return

@@ -1,14 +1,19 @@
-"""Find the newest whole checkpoint of the surviving history."""
+"""Find the newest whole checkpoint of the surviving history. No torch."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from steadyrun import files
 from steadyrun.control.journal import Journal
 from steadyrun.errors import Damaged
-from steadyrun.folder import Folder
+from steadyrun.folder import Folder, read_assets
 from steadyrun.store.manifest import Manifest, check_file
-from steadyrun.store.shelf import Shelf
-from steadyrun.world import World
+from steadyrun.store.shelf import Shelf, undecided
+
+if TYPE_CHECKING:
+    from steadyrun.world import World
 
 
 @dataclass
@@ -29,7 +34,7 @@ class Recovery:
         batches = {"damaged": [*shelf.unreadable, *broken], "abandoned": self.abandoned}
         batches["later"] = [name for name in later if name not in (*broken, *self.abandoned)]
         for reason, names in batches.items():
-            files.persist(lambda: shelf.set_aside(names, reason), "set checkpoints aside")  # noqa: B023
+            shelf.set_aside(names, reason)
         files.persist(shelf.write_index, "list the checkpoints")
         files.persist(shelf.collect_garbage, "clear away unfinished saves")
 
@@ -43,7 +48,10 @@ def recover(folder: Folder, journal: Journal, world: World) -> Recovery:
     checked: set[str] = set()
 
     def is_whole(manifest: Manifest) -> bool:
-        found.damage |= problems(folder, manifest, world, checked)
+        for name, problem in problems(folder, manifest, world, checked).items():
+            if isinstance(problem, files.Unreadable):
+                raise undecided(problem)
+            found.damage[name] = str(problem)
         checked.update(manifest.files)
         return not manifest.files.keys() & found.damage.keys()
 
@@ -52,7 +60,7 @@ def recover(folder: Folder, journal: Journal, world: World) -> Recovery:
     if found.manifest:
         best = shelf.find("best", found.manifest.best)
         found.best = best if best and is_whole(best) else None
-    elif found.damage or shelf.states() or journal.last("began"):
+    elif found.damage or shelf.states() or _has_trained(journal):
         details = "".join(f"\n  {problem}" for problem in found.damage.values())
         raise Damaged(
             f"{folder} had checkpoints, and none of them is whole. Restore {folder.checkpoints} "
@@ -61,14 +69,40 @@ def recover(folder: Folder, journal: Journal, world: World) -> Recovery:
     return found
 
 
+def verify(shelf: Shelf) -> list[str]:
+    """Read all that a run has to go on from, and say what is wrong."""
+    found, folder = shelf.damage(), shelf.folder
+    try:
+        read_assets(folder.path)
+    except Damaged as damage:
+        found.append(str(damage))
+    try:
+        if _has_trained(Journal(folder)) and not (found or shelf.states()):
+            found.append(f"{shelf.path} has lost all its checkpoints")
+    except Damaged as damage:
+        found.append(str(damage))
+    if shelf.states() and not folder.journal.exists():
+        found.append(f"{folder.journal} is missing")
+    return [problem.removesuffix(".") for problem in found]
+
+
+def failed_before_first_step(journal: Journal) -> bool:
+    last = journal.last("start", "end")
+    return last is not None and last.get("state") == "failed" and last["step"] == 0
+
+
+def _has_trained(journal: Journal) -> bool:
+    return journal.last("began") is not None and not failed_before_first_step(journal)
+
+
 def problems(
     folder: Folder, manifest: Manifest, world: World, checked: set[str] | None = None
-) -> dict[str, str]:
+) -> dict[str, Damaged]:
     """What is wrong with a checkpoint's files. The ranks share the reading."""
     mine = {}
     for name in sorted(manifest.files.keys() - (checked or set()))[world.rank :: world.size]:
         try:
             check_file(folder.checkpoints / name, manifest.files[name])
         except Damaged as damage:
-            mine[name] = str(damage)
+            mine[name] = damage
     return {name: problem for part in world.gather(mine) for name, problem in part.items()}

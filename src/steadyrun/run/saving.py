@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import shutil
 import time
@@ -36,6 +37,7 @@ class Saver:
         self._trainer = trainer
         self._saves = 0
         self._began = -math.inf
+        self._has_skipped = False
         self._excused: set[int] = set()
 
     def open(self, shelf: Shelf, manifest: Manifest | None) -> None:
@@ -44,8 +46,9 @@ class Saver:
         self._saved = self._considered = manifest.step if manifest else -1
         self.changed = self.new_best = False
         if manifest:
-            written = (shelf.path / manifest.name).stat().st_mtime  # only shown, never relied on
-            self.last = {"step": manifest.step, "time": written}
+            self.last = {"step": manifest.step, "time": time.time()}
+            with contextlib.suppress(OSError):  # only shown, never relied on
+                self.last["time"] = (shelf.path / manifest.name).stat().st_mtime
         self._excused = set()
         self._excused = self._non_finite()  # such as a mask of -inf kept as a parameter
 
@@ -78,9 +81,14 @@ class Saver:
 
     def wait(self) -> None:
         """Return once every rank's part of the save in hand is committed."""
+        world = self._trainer.world
+        if not world.is_chief:
+            self.writer.wait()
+            self.announce()
+        world.gather(None)  # the chief's writer would wait for ever for the list of a dead rank
         self.writer.wait()
         self.announce()
-        self._trainer.world.gather(None)
+        world.gather(None)
 
     def announce(self) -> None:
         for manifest in self.writer.committed():
@@ -95,7 +103,10 @@ class Saver:
         return self._trainer.world.on_chief(lambda: self._shelf)
 
     def warn_of_space(self) -> None:
-        needed, free = self.planned_bytes(), shutil.disk_usage(self._trainer.folder.path).free
+        try:
+            needed, free = self.planned_bytes(), shutil.disk_usage(self._trainer.folder.path).free
+        except OSError:  # not every mounted drive can tell
+            return
         held = {name: f.size for m in self._shelf.manifests.values() for name, f in m.files.items()}
         if needed > free + sum(held.values()):
             console.warn(
@@ -155,7 +166,10 @@ class Saver:
     def _has_room(self) -> bool:
         with self._trainer.log.timing("save"):
             self.writer.wait(until=self._began + _GRACE_SECONDS)
-        return not self._trainer.world.any(self.writer.busy)
+        if (busy := self._trainer.world.any(self.writer.busy)) and not self._has_skipped:
+            self._has_skipped = True
+            console.warn("A save is still being written; periodic saves are skipped while one is.")
+        return not busy
 
     def _non_finite(self) -> set[int]:
         """The numbers of the trained parameters that hold a NaN or an infinity."""

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from steadyrun import console, events, files
@@ -18,6 +19,8 @@ from steadyrun.run import record, recovery, warm_start, weights
 from steadyrun.run.best import goal_of
 from steadyrun.run.trainer import Trainer
 
+_SENDING_SECONDS = 60
+
 
 @contextlib.contextmanager
 def locked(trainer: Trainer) -> Iterator[None]:
@@ -25,7 +28,7 @@ def locked(trainer: Trainer) -> Iterator[None]:
 
         def take() -> None:
             trainer.folder.check_usable()
-            stack.enter_context(lock.hold(trainer.folder))
+            stack.enter_context(lock.hold(trainer.folder, lambda: _made_last_start(trainer)))
             trainer.emit(events.Opening(0))
             trainer.folder.check_usable()  # a hook may have fetched a run of a newer format
 
@@ -33,12 +36,18 @@ def locked(trainer: Trainer) -> Iterator[None]:
         yield
 
 
+def _made_last_start(trainer: Trainer) -> bool:
+    with contextlib.suppress(Damaged):
+        return (Journal(trainer.folder).last("start") or {}).get("token") == trainer.token
+    return False
+
+
 def start(trainer: Trainer) -> None:
     """A refused start changes nothing in the folder."""
     setup, world, opened = trainer.setup, trainer.world, time.time_ns()
     journal, found = _read(trainer)
     previous = journal.last("start")
-    false_start = _failed_before_first_step(journal, found)
+    false_start = _is_false_start(journal, found)
     if setup.init_from and (false_start or not found.manifest):
         source, frozen_too = setup.init_from, setup.save_frozen
         world.on_chief(lambda: warm_start.apply(source, setup.model, frozen_too=frozen_too))
@@ -51,14 +60,16 @@ def start(trainer: Trainer) -> None:
     identity["optimizer"] = trainer.optimizers.describe()
     given, environment = trainer.plan.recorded(), record.environment(world, trainer.plan)
 
-    if found.manifest and (changed := _differences(journal, identity, misfit)):
-        if not false_start:
-            raise BadInput(
-                f"{setup.folder} holds another run: {'; '.join(changed)}. To carry it on, start it "
-                "as before. To begin a new run, name another folder; --init-from takes this one's "
-                "weights there, and `steadyrun fork` its whole state."
-            )
-        world.on_chief(lambda: files.persist(lambda: _clear(setup.folder), "clear a false start"))
+    changed = _differences(journal, identity, misfit) if found.manifest else []
+    if changed and not false_start:
+        raise BadInput(
+            f"{setup.folder} holds another run: {'; '.join(changed)}. To carry it on, start it "
+            "as before. To begin a new run, name another folder; --init-from takes this one's "
+            "weights there, and `steadyrun fork` its whole state."
+        )
+    half_cleared = journal.last("began") and not found.manifest
+    if changed or half_cleared:
+        world.on_chief(lambda: _clear(setup.folder))
         (journal, found), previous = _read(trainer), None
     changes = _changes(trainer, previous, found, given)
 
@@ -73,6 +84,7 @@ def start(trainer: Trainer) -> None:
         program="steadyrun",
         format=FORMAT,
         run=run_id,
+        token=trainer.token,
         notes=setup.about.notes,
         given=given,
         identity=identity,
@@ -87,18 +99,19 @@ def start(trainer: Trainer) -> None:
         console.say(f"Resuming {setup.folder} from step {step}.")
     if world.is_chief:
         trainer.saver.warn_of_space()
-        files.persist(lambda: _tidy(setup.folder, journal, opened), "clear the inbox")
+        files.persist(lambda: _tidy_inbox(setup.folder, journal, opened), "clear the inbox")
+        files.persist(lambda: _remove_leftovers(setup.folder), "clear away unfinished files")
         trainer.watcher.start()
 
 
 def _read(trainer: Trainer) -> tuple[Journal, recovery.Recovery]:
     folder, world = trainer.folder, trainer.world
-    journal = world.on_chief(
-        lambda: files.persist(lambda: Journal(folder), f"read {folder.journal}")
-    )
+    journal = world.on_chief(lambda: Journal(folder))
     journal.writes = world.is_chief
     trainer.journal = journal
     found = recovery.recover(folder, journal, world)
+    if journal.torn:
+        console.warn(f"The last line of {folder.journal} is torn or damaged, and is passed over.")
     if found.manifest and not journal.entries:
         console.warn(
             f"{folder.journal} is missing or empty. Changes sent after step {found.manifest.step} "
@@ -131,25 +144,33 @@ def _changes(
         known = {name.partition("/")[0] for name in scores}
         if known >= trainer.setup.evals.keys():
             goal_of(trainer.plan.config, scores)
-    was = previous["given"]
+    was, entries = dict(previous["given"]), trainer.journal.entries
+    for entry in entries[entries.index(previous) :]:  # a start that died between its two entries
+        if entry.get("origin") == "flag":
+            was |= entry["values"]
     return {name: value for name, value in given.items() if was.get(name, value) != value}
 
 
-def _failed_before_first_step(journal: Journal, found: recovery.Recovery) -> bool:
+def _is_false_start(journal: Journal, found: recovery.Recovery) -> bool:
     """Such a run has nothing to lose, and mending the script often changes its model."""
-    last = journal.last("start", "end")
-    failed = last is not None and last.get("state") == "failed" and last["step"] == 0
-    return failed and all(manifest.step == 0 for manifest in found.shelf.manifests.values())
+    untrained = all(manifest.step == 0 for manifest in found.shelf.manifests.values())
+    return untrained and recovery.failed_before_first_step(journal)
 
 
 def _clear(folder: Folder) -> None:
     target = folder.aside / "false-start"
-    files.make_folder(folder.aside)
     shutil.rmtree(target, ignore_errors=True)
-    files.make_folder(target)
-    for path in (folder.journal, folder.metrics, folder.tensorboard, folder.checkpoints):
-        if path.exists():
-            path.replace(target / path.name)
+
+    def move() -> None:
+        files.make_folder(folder.aside)
+        files.make_folder(target)
+        # The journal last: until then it says that the checkpoints are not needed.
+        for path in (folder.checkpoints, folder.metrics, folder.tensorboard, folder.journal):
+            if path.exists():
+                path.replace(target / path.name)
+            files.sync(folder.path)
+
+    files.persist(move, "clear a false start")
 
 
 def _describe(trainer: Trainer, journal: Journal, given: dict[str, Any]) -> str:
@@ -170,7 +191,7 @@ def _describe(trainer: Trainer, journal: Journal, given: dict[str, Any]) -> str:
     return run_id
 
 
-def _tidy(folder: Folder, journal: Journal, opened: int) -> None:
+def _tidy_inbox(folder: Folder, journal: Journal, opened: int) -> None:
     """Answer what the last trainer took but did not answer; refuse what was meant for it."""
     inbox, taken = Inbox(folder), {entry.get("id"): entry for entry in journal.entries}
     inbox.tidy()
@@ -179,5 +200,15 @@ def _tidy(folder: Folder, journal: Journal, opened: int) -> None:
             inbox.answer(command, Answer(taken[command.id]["step"]))
         elif command.name != "set" and int(command.id.partition("-")[0]) < opened:
             inbox.answer(command, Answer(None, "The trainer ended before it took this.", True))
-    for leftover in folder.path.glob(f"{files.TEMPORARY}*"):
-        leftover.unlink(missing_ok=True)
+
+
+def _remove_leftovers(folder: Folder) -> None:
+    """What killed trainers were writing. Senders and exports may be at work, and are left alone."""
+    for path in files.leftovers(folder.aside):
+        shutil.rmtree(path, ignore_errors=True)
+    for inner in (folder.path, folder.aside, folder.assets, folder.evals, folder.path / "samples"):
+        for path in filter(Path.is_file, files.leftovers(inner)):
+            path.unlink(missing_ok=True)
+    for path in files.leftovers(folder.inbox):
+        if time.time() - path.stat().st_mtime > _SENDING_SECONDS:
+            path.unlink(missing_ok=True)

@@ -4,7 +4,6 @@ TensorBoard's own writer can only append, which would show a step twice after a 
 files are cut into short spans, and on resume the last is made again from `metrics.jsonl`.
 """
 
-import contextlib
 import io
 import re
 import time
@@ -46,10 +45,7 @@ class Board:
 
         step, events = row["step"], []
         written = self._last if self._last.get("step") == step else {}
-        if self._file is None or (self._rows >= _ROWS_PER_FILE and not written):
-            if self._file:
-                with contextlib.suppress(OSError):
-                    self._file.sync()
+        if self._file is None or (self._rows >= _ROWS_PER_FILE and not written and self._synced()):
             # A new name for each start, or a live TensorBoard would read on from its old offset.
             name = f"events.out.tfevents.{step:012}.steadyrun.{time.time_ns()}"
             self._file, self._rows = metrics.Appender(self._path / name), 0
@@ -65,6 +61,14 @@ class Board:
     def sync(self) -> None:
         if self._file:
             self._file.sync()
+
+    def _synced(self) -> bool:
+        """A file is left behind only once the disk has all of it."""
+        try:
+            self.sync()
+        except OSError:
+            return False
+        return True
 
 
 def _records(payloads: list[bytes]) -> bytes:

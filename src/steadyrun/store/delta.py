@@ -9,18 +9,20 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from steadyrun import files
 from steadyrun.errors import Damaged
 from steadyrun.store.manifest import File, Piece, Stored
 from steadyrun.store.reader import ROWS, Reader
 from steadyrun.store.snapshot import Shard
-from steadyrun.store.tensor_file import dtype_code, raw_bytes
+from steadyrun.store.tensor_file import as_rows, dtype_code, raw_bytes
 
 LONGEST_CHAIN = 16  # patches, before a table is written whole again
 _SMALLEST_TABLE = 1 << 16
 _FEWEST_ROWS = 512
 _SAMPLED_ROWS = 128
+_COMPARED_BYTES = 1 << 22  # at a time
 # A file is not kept alive for less than this share of its bytes.
 _WORTH_KEEPING = 0.05
 
@@ -51,9 +53,11 @@ def plan(
             piece = seen[content]
         elif old and old.checksum == sums[name]:
             piece = old
-        elif (rows := _changed_rows(name, shard, old, previous)) is not None:
+        elif (rows := _changed_rows(tensor, old, previous)) is not None:
             base = old or fresh
-            delta.contents[file] |= {name: tensor[rows], name + ROWS: rows}
+            patch = torch.empty(len(rows), tensor.shape[1], dtype=tensor.dtype)
+            as_rows(patch)[...] = as_rows(tensor)[rows]
+            delta.contents[file] |= {name: patch, name + ROWS: torch.from_numpy(rows)}
             piece = replace(base, checksum=sums[name], patches=(*base.patches, (file, name)))
         else:
             delta.contents[file][name] = tensor
@@ -81,7 +85,7 @@ def _bases(
     useful = {
         name: piece
         for name, piece in found.items()
-        if piece.checksum == sums[name] or _patchable(shards[name], piece)
+        if piece.checksum == sums[name] or _looks_patchable(shards[name].tensor, piece, previous)
     }
     wanted: Counter[str] = Counter()
     for name, piece in useful.items():
@@ -102,32 +106,42 @@ def _is_whole(reader: Reader, file: str) -> bool:
     return True
 
 
-def _patchable(shard: Shard, old: Piece | None) -> bool:
-    tensor = shard.tensor
+def _looks_patchable(tensor: torch.Tensor, old: Piece | None, previous: Reader | None) -> bool:
+    """A guess from a few rows, which spares a densely trained matrix a reading of the old one."""
     is_table = tensor.dim() == 2 and len(tensor) >= _FEWEST_ROWS
-    short = old is None or len(old.patches) < LONGEST_CHAIN
-    return is_table and tensor.nbytes >= _SMALLEST_TABLE and short
+    if (
+        not is_table
+        or tensor.nbytes < _SMALLEST_TABLE
+        or (old and len(old.patches) >= LONGEST_CHAIN)
+    ):
+        return False
+    sample = slice(None, None, len(tensor) // _SAMPLED_ROWS)
+    try:
+        differs = as_rows(tensor)[sample] != _base_rows(tensor, old, previous)[sample]
+    except (SafetensorError, OSError, ValueError):  # the file has not been verified yet
+        return False
+    return bool(differs.any(axis=1).mean() <= 0.75)
 
 
 def _changed_rows(
-    name: str, shard: Shard, old: Piece | None, previous: Reader | None
-) -> torch.Tensor | None:
+    tensor: torch.Tensor, old: Piece | None, previous: Reader | None
+) -> np.ndarray | None:
     """The rows that differ from `old`, or from zeros; None if writing them all is as good."""
-    if not _patchable(shard, old):
+    if not _looks_patchable(tensor, old, previous):
         return None
-    new = _as_rows(shard.tensor)
-    sample = slice(None, None, len(new) // _SAMPLED_ROWS)
-    base = _as_rows(previous.get(*old.base))[sample] if previous and old and old.base else 0
-    if (new[sample] != base).any(axis=1).mean() > 0.75:
-        return None
+    new, base = as_rows(tensor), _base_rows(tensor, old, previous)
+    stride = max(_COMPARED_BYTES // new[0].nbytes, 1)
+    spans = (slice(start, start + stride) for start in range(0, len(new), stride))
+    differs = np.concatenate([(new[span] != base[span]).any(axis=1) for span in spans])
     if previous and old:
-        differs = new != _as_rows(previous.piece(previous.manifest.tensors[name], old))
-    else:
-        differs = new
-    rows = np.flatnonzero(differs.any(axis=1))
-    return torch.from_numpy(rows) if len(rows) <= len(new) // 2 else None
+        for file, key in old.patches:  # a row's last patch has the last word
+            rows = previous.get(file, key + ROWS).numpy()
+            differs[rows] = (new[rows] != as_rows(previous.get(file, key))).any(axis=1)
+    rows = np.flatnonzero(differs)
+    return rows if len(rows) <= len(new) // 2 else None
 
 
-def _as_rows(table: torch.Tensor) -> np.ndarray:
-    """The table as integers, for which -0.0 differs from 0.0 and a NaN equals itself."""
-    return np.frombuffer(raw_bytes(table), f"u{table.element_size()}").reshape(len(table), -1)
+def _base_rows(tensor: torch.Tensor, old: Piece | None, previous: Reader | None) -> np.ndarray:
+    if previous and old and old.base:
+        return as_rows(previous.get(*old.base))
+    return np.broadcast_to(np.uint8(0), tensor.shape)

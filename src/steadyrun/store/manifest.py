@@ -9,8 +9,8 @@ from steadyrun import files
 from steadyrun.errors import Damaged
 from steadyrun.folder import FORMAT, read_sealed
 
-MANIFEST_NAME = re.compile(r"(step|best)-(\d+)\.json")
-DATA_NAME = re.compile(r"\d+-[0-9a-f]+-[a-z]+(-rank\d+)?\.safetensors")
+MANIFEST_NAME = re.compile(r"(step|best)-(\d{8,})\.json")
+DATA_NAME = re.compile(r"\d{8,}-[0-9a-f]{9,}-[a-z]+(-rank\d+)?\.safetensors")
 
 WEIGHT_GROUPS = ("model", "ema")
 
@@ -108,15 +108,13 @@ def data_name(step: int, token: str, group: str, rank: int) -> str:
 def check_file(path: Path, expected: File) -> None:
     """Raise `Damaged` unless the file is exactly what was written."""
     try:
-        size = path.stat().st_size
+        size = files.patiently(Path.stat, path).st_size
         if size != expected.size:
             raise Damaged(f"{path} is damaged: it has {size:,} bytes, not {expected.size:,}")
-        if files.file_checksum(path) != expected.checksum:
+        if files.patiently(files.file_checksum, path) != expected.checksum:
             raise Damaged(f"{path} is damaged: its checksum does not match")
     except FileNotFoundError:
         raise Damaged(f"{path} is missing") from None
-    except OSError as error:
-        raise Damaged(f"{path} cannot be read: {error.strerror}") from None
 
 
 def _stored(shape: list[int], pieces: list[dict[str, Any]], **rest: Any) -> Stored:

@@ -14,6 +14,7 @@ Row = dict[str, Any]
 
 _BLOCK = 1 << 16
 _ASIDE = "metrics.jsonl"
+_EARLIER_ASIDE = 1 << 20  # bytes kept there besides the latest batch
 
 
 class Appender:
@@ -21,19 +22,24 @@ class Appender:
 
     def __init__(self, path: Path, end: int = 0) -> None:
         self.path = path
-        self._end = end
-        self._pending = b""
-        self._failing = False
+        # Kept until it is synced: after a failed sync the kernel may have dropped it.
+        self._tail = bytearray()
+        self._start = end  # where the tail belongs
+        self._written = 0  # bytes of the tail that the file has
+        self._failing = self._named = False
         self._lock = threading.Lock()  # the checkpoint writer syncs from its own thread
 
     def append(self, content: bytes, replacing: int = 0) -> None:
         """Add `content`, in place of the last `replacing` bytes."""
         with self._lock:
-            kept = len(self._pending) - replacing
-            self._end += min(kept, 0)
-            self._pending = self._pending[: max(kept, 0)] + content
+            kept = len(self._tail) - replacing
+            self._start += min(kept, 0)
+            self._tail[max(kept, 0) :] = content
+            self._written = min(self._written, max(kept, 0))
             try:
                 self._flush()
+            except files.Lost:
+                raise
             except OSError as error:
                 if not self._failing:
                     reason = error.strerror or error
@@ -44,13 +50,30 @@ class Appender:
         """Put everything on the disk, or raise `OSError`."""
         with self._lock:
             self._flush()
-        files.sync(self.path)
-        files.sync(self.path.parent)
+            end = self._start + self._written
+        try:
+            files.sync(self.path)
+        except OSError:
+            with self._lock:
+                self._written = 0
+            raise
+        with self._lock:
+            synced = min(max(end - self._start, 0), self._written)
+            del self._tail[:synced]
+            self._start, self._written = self._start + synced, self._written - synced
+        if not self._named:
+            files.sync(self.path.parent)
+            self._named = True
 
     def _flush(self) -> None:
-        files.write_at(self.path, self._end, self._pending)
-        self._end += len(self._pending)
-        self._pending, self._failing = b"", False
+        offset, content = self._start + self._written, bytes(self._tail[self._written :])
+        try:
+            end = files.write_at(self.path, offset, content)
+        except FileNotFoundError:  # a deleted tensorboard/ must not hold up every save
+            files.make_folder(self.path.parent)
+            end = files.write_at(self.path, offset, content)
+        self._start, self._written = end - len(self._tail), len(self._tail)
+        self._failing = False
 
 
 class MetricsFile:
@@ -64,9 +87,9 @@ class MetricsFile:
             if row and row["step"] > step:
                 later.append(line)
         if later:
-            files.make_folder(folder.aside)
-            with (folder.aside / _ASIDE).open("ab") as aside:
-                aside.writelines(reversed(later))
+            _set_aside(folder, b"".join(reversed(later)))
+        if step and not folder.metrics.exists():
+            console.warn(f"{folder.metrics} is missing. The curve begins again at step {step}.")
         self._file = Appender(folder.metrics, end)
         self._last = (-1, 0)
         self.write(last) if last else self._file.append(b"")
@@ -80,6 +103,15 @@ class MetricsFile:
 
     def sync(self) -> None:
         self._file.sync()
+
+
+def _set_aside(folder: Folder, rows: bytes) -> None:
+    path = folder.aside / _ASIDE
+    earlier = path.read_bytes() if path.is_file() else b""
+    if len(earlier) > _EARLIER_ASIDE:
+        earlier = earlier[-_EARLIER_ASIDE:].partition(b"\n")[2]
+    files.make_folder(folder.aside)
+    files.write(path, [earlier.removesuffix(rows), rows])  # a retry brings the same rows
 
 
 def finite(row: Mapping[str, Any]) -> Row:

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from steadyrun.errors import Damaged
 from steadyrun.folder import Folder
 from steadyrun.store.manifest import Manifest, Piece, Stored, check_file
-from steadyrun.store.tensor_file import DTYPES
+from steadyrun.store.tensor_file import DTYPES, as_rows
 
 ROWS = ":rows"  # a patch holds the new rows under its key, and their numbers with this added
 
@@ -52,7 +52,7 @@ class Reader:
             tensor = self.get(*piece.base)
             tensor = tensor.clone() if piece.patches else tensor
         for file, key in piece.patches:
-            tensor[self.get(file, key + ROWS)] = self.get(file, key)
+            as_rows(tensor)[self.get(file, key + ROWS).numpy()] = as_rows(self.get(file, key))
         return tensor
 
     def get(self, file: str, key: str) -> torch.Tensor:

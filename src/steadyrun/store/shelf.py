@@ -1,9 +1,11 @@
 """The checkpoints that a run has: listing, committing, rotating and setting aside. No torch."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from steadyrun import files
 from steadyrun.errors import BadInput, Damaged
@@ -22,6 +24,14 @@ class Listing:
     size: int
 
 
+def undecided(error: files.Unreadable) -> files.Unreadable:
+    """The error for a checkpoint that is neither known to be whole nor known to be damaged."""
+    return files.Unreadable(
+        f"{error}. Try again when the disk is well. If the file is lost for good, delete it, "
+        "and the run goes on from another checkpoint."
+    )
+
+
 class Shelf:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -30,19 +40,27 @@ class Shelf:
         self.unreadable: dict[str, str] = {}  # manifest name -> what is wrong
         for name in sorted(self._indexed() | self._present()):
             try:
-                self.manifests[name] = Manifest.read(self.path / name)
+                self.manifests[name] = self._read(name)
+            except files.Unreadable as error:
+                raise undecided(error) from None
             except Damaged as damage:
-                if (self.path / name).exists():
+                # Else a live run has just rotated it away.
+                if name in self._present() or name in self._indexed():
                     self.unreadable[name] = str(damage)
-                elif name in self._indexed():  # else a live run has just rotated it away
-                    self.unreadable[name] = f"{self.path / name} is missing"
 
     def states(self) -> list[Manifest]:
         """The checkpoints that a run can go on from, oldest first."""
         return self._of_kind("step")
 
     def best(self) -> Manifest | None:
-        return next(reversed(self._of_kind("best")), None)
+        """The best weights so far. If they are lost, worse ones do not stand in for them."""
+        best, states = next(reversed(self._of_kind("best")), None), self.states()
+        if best and states:
+            newest = states[-1]
+            return (
+                best if best.step >= (newest.step if newest.best is None else newest.best) else None
+            )
+        return best
 
     def find(self, kind: str, step: int | None) -> Manifest | None:
         return next((m for m in self._of_kind(kind) if m.step == step), None)
@@ -72,6 +90,10 @@ class Shelf:
     def damage(self) -> list[str]:
         """Read every file of every checkpoint, and say what is wrong."""
         found = list(self.unreadable.values())
+        try:
+            read_sealed(self.path / INDEX)
+        except Damaged as damage:
+            found += [str(damage)] if self.manifests else []
         listed = {
             name: (file, m) for m in self.manifests.values() for name, file in m.files.items()
         }
@@ -111,21 +133,26 @@ class Shelf:
         """
         if not (names := set(names)):
             return
-        remaining = {name: m for name, m in self.manifests.items() if name not in names}
-        used = {name for manifest in remaining.values() for name in manifest.files}
-        moving = [path for path in self.path.iterdir() if path.name in names]
-        moving += [p for p in self.path.iterdir() if DATA_NAME.fullmatch(p.name)]
-        self.manifests = remaining
+        self.manifests = {name: m for name, m in self.manifests.items() if name not in names}
         self.unreadable = {k: v for k, v in self.unreadable.items() if k not in names}
-        self.write_index()
         target = self.folder.aside / reason
-        shutil.rmtree(target, ignore_errors=True)
-        files.make_folder(self.folder.aside)
-        files.make_folder(target)
-        for path in moving:
-            if path.name not in used:
+
+        def make_room() -> None:
+            self.write_index()
+            shutil.rmtree(target, ignore_errors=True)
+            files.make_folder(self.folder.aside)
+            files.make_folder(target)
+
+        def move() -> None:
+            for path in self.path.iterdir():
+                if path.name in names:
+                    path.replace(target / path.name)
+            files.sync(self.path)  # or a power cut could bring a manifest back without its files
+            for path in self._unused():
                 path.replace(target / path.name)
-        files.sync(self.path)
+
+        for action in (make_room, move):  # apart, so that a retry does not clear what has moved
+            files.persist(action, f"move checkpoints to {target}")
 
     def write_index(self) -> None:
         index = {"format": FORMAT, "manifests": sorted(self.manifests)}
@@ -133,22 +160,35 @@ class Shelf:
 
     def collect_garbage(self) -> None:
         """Delete our own files that no checkpoint uses. Files with other names are the user's."""
-        for name in self._present() - self.manifests.keys() - self.unreadable.keys():
-            (self.path / name).unlink(missing_ok=True)
-        files.sync(self.path)  # or a power cut could bring a manifest back without its files
-        used = {name for manifest in self.manifests.values() for name in manifest.files}
+        known = self.manifests.keys() | self.unreadable.keys()
         for path in self.path.iterdir():
-            ours = DATA_NAME.fullmatch(path.name) or path.name.startswith(files.TEMPORARY)
-            if ours and path.name not in used:
+            if MANIFEST_NAME.fullmatch(path.name) and path.name not in known:
                 path.unlink(missing_ok=True)
+        files.sync(self.path)  # or a power cut could bring a manifest back without its files
+        for path in (*self._unused(), *files.leftovers(self.path)):
+            path.unlink(missing_ok=True)
+
+    def _read(self, name: str) -> Manifest:
+        manifest = Manifest.read(self.path / name)
+        if manifest.name != name:
+            raise Damaged(f"{self.path / name} is damaged: it is a copy of {manifest.name}")
+        return manifest
+
+    def _unused(self) -> list[Path]:
+        used = {name for manifest in self.manifests.values() for name in manifest.files}
+        return [
+            p for p in self.path.iterdir() if DATA_NAME.fullmatch(p.name) and p.name not in used
+        ]
 
     def _of_kind(self, kind: str) -> list[Manifest]:
         matching = (manifest for manifest in self.manifests.values() if manifest.kind == kind)
         return sorted(matching, key=lambda manifest: manifest.step)
 
     def _present(self) -> set[str]:
-        paths = self.path.iterdir() if self.path.is_dir() else ()
-        return {path.name for path in paths if MANIFEST_NAME.fullmatch(path.name)}
+        try:
+            return set(filter(MANIFEST_NAME.fullmatch, files.patiently(os.listdir, self.path)))
+        except FileNotFoundError:
+            return set()
 
     def _indexed(self) -> set[str]:
         with contextlib.suppress(Damaged):

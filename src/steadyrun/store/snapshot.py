@@ -1,4 +1,9 @@
-"""Copy live tensors aside, so that training can go on while they are written."""
+"""Copy live tensors aside, so that training can go on while they are written.
+
+The optimizer's state and the average change only in an update, so they are copied during the next
+pass. The model is copied at once: a pass may change parameters (`max_norm`, a write to `.data`),
+and nothing cheaper than the copy would tell.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 # Below this a copy takes less time than handing it to another thread.
-_WORTH_DEFERRING = 32 << 20
+_WORTH_DEFERRING = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -29,26 +34,24 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._buffers: dict[str, torch.Tensor] = {}
-        self._deferred: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+        self._deferred: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._transfer: torch.cuda.Event | None = None
-        self._can_defer = True
 
     def begin(self, shards: Mapping[str, Shard], *, copy: bool) -> dict[str, Shard]:
         """Shards on the CPU that are ready once `finish` returns.
 
         Without `copy` the caller leaves the live tensors alone until they are written.
         """
-        defer = self._can_defer and sum(s.tensor.nbytes for s in shards.values()) > _WORTH_DEFERRING
         staged, on_cuda = {}, False
         for name, shard in shards.items():
             live = shard.tensor
-            if not copy and live.is_cpu:
+            if live.is_cpu and (shard.external or not copy):
                 staged[name] = shard
                 continue
             buffer = self._buffer(name, live)
             staged[name] = replace(shard, tensor=buffer)
-            if defer and shard.steady and live.is_cpu:
-                self._deferred.append((buffer, live, live._version))
+            if shard.steady and live.is_cpu and live.nbytes >= _WORTH_DEFERRING:
+                self._deferred.append((buffer, live))
             else:
                 # On CUDA the stream orders this copy before the next update.
                 buffer.copy_(live, non_blocking=live.is_cuda)
@@ -56,17 +59,13 @@ class Snapshot:
         self._transfer = torch.cuda.current_stream().record_event() if on_cuda else None
         return staged
 
-    def finish(self) -> bool:
-        """Make the deferred copies. False if a forward pass changed a parameter meanwhile."""
+    def finish(self) -> None:
+        """Make the deferred copies."""
         deferred, self._deferred = self._deferred, []
-        for buffer, live, _ in deferred:
+        for buffer, live in deferred:
             _copy_on_one_thread(buffer, live)
         if self._transfer is not None:
             self._transfer.synchronize()
-        if any(live._version != version for _, live, version in deferred):
-            self._can_defer = False
-            return False
-        return True
 
     def _buffer(self, name: str, like: torch.Tensor) -> torch.Tensor:
         buffer = self._buffers.get(name)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
 
@@ -42,8 +43,13 @@ def dtype_code(tensor: torch.Tensor) -> str:
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The bytes of a tensor; no copy is made if it is contiguous and on the CPU."""
-    flat = tensor.detach().cpu().contiguous().view(-1)
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data
+
+
+def as_rows(table: torch.Tensor) -> np.ndarray:
+    """A view of a matrix as integers, for which -0.0 differs from 0.0 and a NaN equals itself."""
+    return np.frombuffer(raw_bytes(table), f"u{table.element_size()}").reshape(table.shape)
 
 
 def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> File:

@@ -23,7 +23,7 @@ def split(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     def inner(item: Any, name: object) -> Any:
         return split(item, f"{path}/{name}", tensors)
 
-    if isinstance(value, np.generic):
+    if isinstance(value, np.number | np.bool_):
         return {"number": inner(np.array(value), "value")}
     if value is None or isinstance(value, bool | int | str):
         return value
@@ -32,13 +32,14 @@ def split(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor) and value.is_sparse:
         parts = value._indices(), value._values(), list(value.shape), value.is_coalesced()
         return {"sparse": inner(list(parts), "sparse")}
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         while path in tensors:  # the keys 1 and "1" spell the same
             path += "'"
         tensors[path] = value.detach()
         return {"tensor": path}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return {"array": split(torch.from_numpy(value.copy()), path, tensors)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.itemsize <= 8:
+        native = value.astype(value.dtype.name, order="C")
+        return {"array": split(torch.from_numpy(native), path, tensors)}
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, Mapping):

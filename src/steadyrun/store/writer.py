@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from steadyrun import console, files, lifeline
+from steadyrun import files, lifeline
 from steadyrun.errors import Damaged
 from steadyrun.folder import Folder
 from steadyrun.store import delta, tensor_file
@@ -21,6 +21,7 @@ from steadyrun.store.shelf import Shelf
 from steadyrun.store.snapshot import Shard, Snapshot
 
 _POLL_SECONDS = 0.005
+_COMMIT_SECONDS = 2.0  # how long a trainer that is leaving waits for a commit under way
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Writer:
         self._copied, self._idle, self._abandoned = (threading.Event() for _ in range(3))
         self._copied.set()
         self._idle.set()
+        self._committing = threading.Lock()
         self._committed: list[Manifest] = []
         self._bug: BaseException | None = None
 
@@ -78,15 +80,18 @@ class Writer:
     def abandon(self) -> None:
         """Commit nothing more. What is already on disk stays whole."""
         self._abandoned.set()
+        # The folder is about to be unlocked, and a rotation would delete the next trainer's files.
+        if self._committing.acquire(timeout=_COMMIT_SECONDS):
+            self._committing.release()
 
     def _work(self, save: Save, shelf: Shelf) -> None:
         began, step = time.monotonic(), save.manifests[0].step
         try:
             try:
-                consistent = self._snapshot.finish()
+                self._snapshot.finish()
             finally:
                 self._copied.set()
-            mine = self._persist(lambda: self._write(save, consistent), f"save step {step}")
+            mine = self._persist(lambda: self._write(save), f"save step {step}")
             if self._rank == 0:
                 self._commit(save, [mine, *map(self._await_list, self._lists(save))], shelf)
         except BaseException as error:
@@ -95,11 +100,13 @@ class Writer:
             self.seconds = time.monotonic() - began
             self._idle.set()
 
-    def _write(self, save: Save, consistent: bool) -> Manifest:
+    def _write(self, save: Save) -> Manifest:
         """Write this rank's files, and return the list of its tensors."""
         step = save.manifests[0].step
+        if not self._folder.checkpoints.is_dir():  # somebody made room the quick way
+            files.make_folder(self._folder.checkpoints)
         plan = delta.plan(
-            save.shards if consistent else {},
+            save.shards,
             Reader(self._folder, save.previous) if save.previous else None,
             lambda name: data_name(step, save.token, group_of(name), self._rank),
         )
@@ -107,7 +114,7 @@ class Writer:
         try:
             written = {k: tensor_file.write(path, plan.contents[k]) for k, path in paths.items()}
             listed = plan.reused | written
-            mine = Manifest("step", step, state=consistent, tensors=plan.tensors, files=listed)
+            mine = Manifest("step", step, tensors=plan.tensors, files=listed)
             if self._rank:
                 files.write(self._lists(save)[self._rank - 1], mine.to_bytes())
         except OSError:
@@ -123,33 +130,33 @@ class Writer:
 
     def _await_list(self, path: Path) -> Manifest:
         while not self._abandoned.wait(_POLL_SECONDS):
+            lifeline.pulse()  # that rank may be waiting for its disk
             with contextlib.suppress(Damaged):
                 return Manifest.read(path)
         raise InterruptedError
 
     def _commit(self, save: Save, lists: list[Manifest], shelf: Shelf) -> None:
-        step = save.manifests[0].step
-        if not all(part.state for part in lists):
-            console.warn(
-                f"Step {step} was not saved: the forward pass changes parameters. "
-                "Later saves will copy them before it."
-            )
-            return
-
         def commit() -> None:
-            self._before_commit()
-            for manifest in save.manifests:
-                if self._abandoned.is_set():
-                    raise InterruptedError
-                shelf.commit(_assemble(manifest, lists))
-            shelf.rotate(save.keep)
+            with self._committing:
+                self._stop_if_abandoned()
+                self._before_commit()
+                for manifest in save.manifests:
+                    self._stop_if_abandoned()
+                    shelf.commit(_assemble(manifest, lists))
+                self._stop_if_abandoned()
+                shelf.rotate(save.keep)
 
-        self._persist(commit, f"save step {step}")
+        self._persist(commit, f"save step {save.manifests[0].step}")
         self._committed += save.manifests
+
+    def _stop_if_abandoned(self) -> None:
+        if self._abandoned.is_set():
+            raise InterruptedError
 
     def _persist(self, action: Callable[[], files.T], what: str) -> files.T:
         def attempt() -> files.T:
             lifeline.pulse()
+            self._stop_if_abandoned()
             try:
                 return action()
             except OSError as error:
