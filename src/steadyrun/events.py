@@ -1,6 +1,7 @@
 """What a hook is told. A hook is `hook(run, event)`; it picks out events with `isinstance`.
 
-Later versions may add events, so a hook should ignore those that it does not know.
+Later versions may add events, so a hook should ignore those that it does not know. On an event
+that reaches rank 0 only, a hook must not call `run.agree` or `run.inference`.
 """
 
 from collections.abc import Mapping

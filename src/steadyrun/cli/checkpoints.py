@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from steadyrun import console
 from steadyrun.cli import flags
-from steadyrun.errors import Damaged
-from steadyrun.folder import Folder, read_assets
+from steadyrun.folder import Folder
+from steadyrun.run import recovery
 from steadyrun.store.shelf import Shelf
 
 
@@ -27,12 +27,7 @@ def execute(args: argparse.Namespace) -> int:
             remark = "best" + ", weights alone" * (not row.resumable) if row.best else ""
             flags.print_text(f"{row.step:>9} {console.size(row.size):>10}  {remark}".rstrip())
 
-    problems = shelf.damage() if args.verify else list(shelf.unreadable.values())
-    if args.verify:
-        try:
-            read_assets(args.run)
-        except Damaged as damage:
-            problems.append(str(damage).removesuffix("."))
+    problems = recovery.verify(shelf) if args.verify else list(shelf.unreadable.values())
     for problem in problems:
         console.warn(f"{problem}.")
     if args.verify and not problems:

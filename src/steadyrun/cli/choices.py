@@ -116,8 +116,9 @@ def merge(args: argparse.Namespace, recipe: str, before: Mapping[str, Any]) -> d
         chosen |= values
     if "val" in chosen:
         chosen["val"] = tuple(map(_absolute, chosen["val"]))
-    if chosen.get("init_from"):
-        chosen["init_from"] = str(Path(chosen["init_from"]).absolute())
+    for name in ("init_from", "mirror"):
+        if chosen.get(name) and "://" not in chosen[name]:
+            chosen[name] = str(Path(chosen[name]).expanduser().absolute())
     data = getattr(args, "data", None) or before.get("data", ())
     return {**chosen, "data": tuple(map(_absolute, data))}
 

@@ -59,7 +59,10 @@ def run_command(words: Sequence[str]) -> int:
         status = _dispatch(list(words))
         sys.stdout.flush()
     except Error as error:
-        console.say(f"error: {error}", any_rank=not isinstance(error, BadInput))
+        # Bad input is the same on one machine, and divergence on all: one process says it.
+        first_here = os.environ.get("LOCAL_RANK", "0") == "0"
+        any_rank = first_here if isinstance(error, BadInput) else not isinstance(error, Diverged)
+        console.say(f"error: {error}", any_rank=any_rank)
         if isinstance(error, Diverged | Damaged) and lifeline.attach():
             return lifeline.FINAL
         return 2 if isinstance(error, BadInput) else 1

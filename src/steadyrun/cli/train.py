@@ -72,7 +72,7 @@ def open_run(args: argparse.Namespace) -> tuple[Folder, dict[str, Any]]:
     if os.environ.get("RANK", "0") == "0" and not args.dry_run and lock.is_held(folder):
         raise lock.in_use(folder)
     chosen = choices.merge(args, args.recipe, choices.recorded(folder))
-    if chosen.get("mirror") and not args.dry_run and not choices.recorded(folder):
+    if chosen.get("mirror") and not args.dry_run:
         fetch(folder, chosen["mirror"])
         chosen = choices.merge(args, args.recipe, choices.recorded(folder))
     for group in choices.groups(args.recipe).values():

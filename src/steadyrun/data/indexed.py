@@ -80,7 +80,7 @@ class Indexed:
         return self._pool.take()
 
     def prefetch(self, request: Request) -> None:
-        """Read on this thread while an accelerator works. Another thread would race with dropout."""
+        """Read on this thread while an accelerator works: another would race with dropout."""
         if not self._workers:
             self._ready = request, self.fetch(request)
 

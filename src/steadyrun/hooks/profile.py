@@ -1,6 +1,7 @@
 """Chrome traces of single steps, and the model's graph for TensorBoard."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from steadyrun import console, events, files, intervals
 from steadyrun.hooks.wrappers import every, reporting
 from steadyrun.run.run import Run
+from steadyrun.world import borrowed_generators
 
 _TOP_OPERATORS = 12
 
@@ -58,11 +60,9 @@ def _write(run: Run, profiler: Any, step: int) -> None:
     profiler.export_chrome_trace(str(path))
     clock = "self_device_time_total" if run.device.type == "cuda" else "self_cpu_time_total"
     operators = sorted(profiler.key_averages(), key=lambda op: -getattr(op, clock))
-    total = sum(getattr(op, clock) for op in operators) or 1
-    lines = [
-        f"  {getattr(op, clock) / total:6.1%} {getattr(op, clock) / 1e3:9.2f} ms {op.count:6} x {op.key}"
-        for op in operators[:_TOP_OPERATORS]
-    ]
+    spent = [(getattr(op, clock) / 1e3, op.count, op.key) for op in operators]
+    total = sum(ms for ms, _, _ in spent) or 1
+    lines = [f"{ms / total:8.1%} {ms:9.2f} ms {n:6} x {op}" for ms, n, op in spent[:_TOP_OPERATORS]]
     console.say("\n".join([f"Top operators of step {step}; the trace is {path}", *lines]))
 
 
@@ -79,11 +79,7 @@ def _watch_for_graph(run: Run) -> None:
 
 
 def _write_graph(run: Run, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
-    import copy
-
     from torch.utils.tensorboard import SummaryWriter
-
-    from steadyrun.world import borrowed_generators
 
     # A copy, with generators of its own: this is in the middle of a forward pass that counts.
     with (

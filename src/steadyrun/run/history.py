@@ -52,6 +52,7 @@ def roll_back(trainer: Trainer, cause: str) -> None:
 def pass_over(trainer: Trainer, cursors: dict[str, int], tries: int, trouble: int) -> None:
     trainer.progress.cursors = dict(cursors)
     trainer.guard.tries, trainer.guard.trouble = tries, trouble
+    trainer.guard.anchor = trainer.progress.step  # its checkpoint still names the one before
     trainer.guard.skips.clear()
 
 

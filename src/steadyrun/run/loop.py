@@ -65,7 +65,7 @@ def conclude(trainer: Trainer, outcome: Outcome, seconds: float) -> str | None:
     trainer.log.record(outcome, seconds)
     if skip:
         trainer.journal.decide("skip", work.step, cause=skip)
-    else:
+    elif not outcome.spike:
         trainer.guard.record_healthy(work.step, work.task, loss, config)
     if cause := _CAUSES.get(skip or "") or (outcome.spike and _CAUSES["spike"]):
         lasting = trainer.guard.record_skip(work.step, config)

@@ -83,7 +83,7 @@ class Scorer:
             return "Cut short: the run is stopping."
         step, path = trainer.progress.step, trainer.folder.evals / "reports.jsonl"
         if trainer.world.is_chief:
-            row = {"step": step, **scores}
+            row = {"step": step, **scores, "branch": trainer.journal.branch}
             files.persist(lambda: metrics.append_report(path, row), f"write {path}")
         trainer.emit(events.Evaluated(step, scores, counts=False))
         return self._show(scores, "")

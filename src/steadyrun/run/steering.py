@@ -34,6 +34,7 @@ class Steering:
         self.agenda: list[Due] = []
         self.from_hooks: list[Command] = []
         self._trainer = trainer
+        self._late = False
         self._after_save: list[tuple[Command, Answer]] = []
 
     def open(self) -> None:
@@ -77,7 +78,9 @@ class Steering:
         # The first save held weights alone; later ones hold the optimizer's state too.
         save = trainer.saver.writer.seconds * (1 if trainer.saver.has_saved_optimizer else 3)
         margin = 1.5 * trainer.log.longest_step + 2 * save + min(intervals.seconds(limit) / 10, 2)
-        return time.time() - trainer.since + margin >= intervals.seconds(limit)
+        # It stays true, as work that it cut short must be followed by the stop.
+        self._late |= time.time() - trainer.since + margin >= intervals.seconds(limit)
+        return self._late
 
     def _exchange(self) -> tuple[list[Command], list[Command]]:
         """What any rank has heard of: from its hooks, and from everywhere else."""
@@ -100,9 +103,9 @@ class Steering:
             heard.append(Command("save", origin="signal"))
         if signals.stop and not self.stopped:
             heard.append(Command("stop", [128 + signals.stop], origin="signal"))
+        if not self.stopped and self.out_of_time():
+            heard.append(Command("stop", [OUT_OF_TIME], origin="timer"))
         if trainer.world.is_chief and not self.stopped:
-            if self.out_of_time():
-                heard.append(Command("stop", [OUT_OF_TIME], origin="timer"))
             if saver.timer.passed(config.save_every) and not (saver.wanted or saver.writer.busy):
                 heard.append(Command("save", origin="timer"))
             if trainer.scorer.timer.passed(config.eval_every) and self._worth_scoring():
@@ -204,12 +207,17 @@ class Steering:
             if command.name in BUILT_IN:
                 return function(trainer.handle, **arguments)  # type: ignore[return-value]
             trainer.before_user_code("command", command.name)
+            result, failure = None, None
             try:
                 result = function(trainer.handle, **arguments)
-            except (BadInput, PeerLost):
+            except PeerLost:
                 raise
+            except BadInput as error:
+                failure = str(error)
             except Exception as error:
-                raise BadInput(f"{command.name} raised {type(error).__name__}: {error}") from error
+                failure = f"{command.name} raised {type(error).__name__}: {error}"
+            if failure := next(filter(None, trainer.world.gather(failure)), None):
+                raise BadInput(failure)
             return None if result is None else str(result)
 
         return act, lasting
@@ -253,10 +261,11 @@ class Steering:
         trainer.average.follow(trainer.plan.config.ema)
         trainer.progress.exhausted = False
         if trainer.plan.level < 0.01 and values.keys() & {"steps", "epochs"}:
+            rate = trainer.plan.rate(trainer.progress.step)
             console.warn(
-                f"The new steps go on from a learning rate of {trainer.plan.rate(trainer.progress.step):.3g}, "
-                "where the schedule had brought it. To go on at a higher rate, set the schedule to "
-                "constant, or give a finished run a new --lr along with its new total."
+                f"The new steps go on from a rate of {rate:.3g}, where the schedule had brought "
+                "it. For a higher one, set the schedule to constant, or give a finished run a new "
+                "--lr along with its new total."
             )
 
     def _stop(self, exit_status: int | None) -> None:

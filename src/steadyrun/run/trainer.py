@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
-from steadyrun import console, events
+from steadyrun import console, events, lifeline
 from steadyrun.control.commands import Command
 from steadyrun.control.inbox import Answer
 from steadyrun.control.journal import Entry, Journal
@@ -114,7 +114,8 @@ class Trainer:
             self.trouble(f"{problem}. It is set aside; going on from step {self.progress.step}.")
         if self.best.step is not None and found.best is None:
             console.warn(
-                f"The best weights, of step {self.best.step}, are lost. The next score counts as best."
+                f"The best weights, of step {self.best.step}, are lost. "
+                "The next score counts as the best."
             )
             self.best.score = self.best.step = None
 
@@ -136,6 +137,7 @@ class Trainer:
 
     def stopping(self) -> bool:
         """Whether this rank has reason to cut long work short."""
+        lifeline.pulse()  # work that keeps asking is not stuck
         return bool(self.signals.stop or self.steering.exit_status or self.steering.out_of_time())
 
     def emit(self, event: events.Event) -> None:

@@ -21,7 +21,7 @@ _LISTED = 8
 
 @dataclass(frozen=True)
 class WarmStart:
-    """`only` holds patterns for the model's parameter names; `rename` maps the source's prefixes."""
+    """`only`: patterns of the model's parameter names. `rename`: prefixes of the source's."""
 
     source: Location
     _: KW_ONLY

@@ -1,0 +1,193 @@
+"""A copy of a run folder on any file system that fsspec knows."""
+
+import contextlib
+import posixpath
+import re
+import shutil
+import threading
+from pathlib import Path
+from typing import IO, Any
+
+from steadyrun import console, files
+from steadyrun.errors import BadInput, require
+from steadyrun.folder import FORMAT, Folder, new_id
+from steadyrun.store.manifest import DATA_NAME, MANIFEST_NAME
+from steadyrun.store.shelf import INDEX, Shelf
+
+_CHECKPOINTS = "checkpoints"
+_FOLDERS = ("assets", "evals", "samples")
+_FILES = ("run.json", "settings.toml", "metrics.jsonl", "curves.png")
+_JOURNAL = "journal.jsonl"
+_INDEX = f"{_CHECKPOINTS}/{INDEX}"
+_FETCHING = ".fetching"  # is in the folder while a fetch is incomplete
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*")
+
+
+def redacted(text: object) -> str:
+    return _SECRETS.sub("", str(text))
+
+
+class Remote:
+    """Its methods raise whatever the file system's client does."""
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self.name = redacted(url)
+        fsspec = require("fsspec", "mirror")
+        if url.startswith("s3"):
+            require("s3fs", "s3")
+        try:
+            self._fs, root = fsspec.core.url_to_fs(
+                url, **{"skip_instance_cache": True, "use_listings_cache": False, **options}
+            )
+        except (ValueError, ImportError) as error:
+            raise BadInput(f"Cannot use the mirror {self.name}: {redacted(error)}") from None
+        self._root: str = root.rstrip("/")
+        self._is_bucket: bool = self._fs.async_impl  # where an upload appears all at once
+        self._sent: dict[str, object] = {}
+        self._journal_lock = threading.Lock()
+
+    def listing(self) -> dict[str, int]:
+        """The size of each file. Raises unless the drive or bucket is really there."""
+        holder = self._root.partition("/")[0] if self._is_bucket else posixpath.dirname(self._root)
+        self._fs.info(holder)
+        found = self._fs.find(self._root, detail=True)
+        return {posixpath.relpath(path, self._root): info["size"] for path, info in found.items()}
+
+    def check(self, folder: Folder) -> dict[str, int]:
+        """The listing, after refusing a mirror that is not this run's to write."""
+        if "file" in self._fs.protocol:
+            mine, there = folder.path.resolve(), Path(self._root).resolve()
+            if mine.is_relative_to(there) or there.is_relative_to(mine):
+                raise BadInput(f"The mirror {self.name} overlaps the run. Name another place.")
+        listing = self.listing()
+        visible = [name for name in listing if not posixpath.basename(name).startswith(".")]
+        if visible and "run.json" not in listing:
+            raise BadInput(f"The mirror {self.name} holds something that is not a run.")
+        mine = _read(folder.journal)
+        if _INDEX in listing and b'"kind": "began"' in mine:
+            ours, theirs = _starts(mine), _starts(self._get(_JOURNAL))
+            if ours and theirs and theirs[-1]["run"] != ours[-1]["run"]:
+                raise BadInput(f"The mirror {self.name} holds another run. Name another place.")
+            if not needs_fetch(folder) and any(start not in ours for start in theirs):
+                raise BadInput(
+                    f"The run has gone on elsewhere: the mirror {self.name} knows of a later "
+                    f"start. Move {folder} away to fetch that one, or name another mirror."
+                )
+        return listing
+
+    def fetch(self, folder: Folder) -> None:
+        """Fill a folder that has no checkpoint, if the mirror has one."""
+        listing = self.check(folder)
+        if _INDEX not in listing:
+            return
+        names = sorted(filter(_is_mirrored, listing), key=lambda name: name != _JOURNAL)
+        console.say(f"Fetching the run from {self.name}: {console.size(sum(listing.values()))}.")
+        files.write(folder.path / _FETCHING, b"")
+        for name in names:
+            if name == _JOURNAL and _read(folder.journal).startswith(self._get(name)):
+                continue  # ours knows more
+            files.make_folder((folder.path / name).parent)
+            with self._fs.open(self._path(name), "rb") as source:
+                files.write(folder.path / name, iter(lambda: source.read(1 << 22), b""))
+        (folder.path / _FETCHING).unlink()
+
+    def send_journal(self, folder: Folder) -> None:
+        with self._journal_lock:  # or an older upload could land after a newer one
+            if (folder.marker.name in self._sent) or self._fs.exists(self._path("run.json")):
+                self._send_if_changed(folder, _JOURNAL)
+
+    def send(self, folder: Folder) -> None:
+        """Copy what is new, the manifests last, and then prune."""
+        there, shelf = self.listing(), Shelf(folder)
+        if not shelf.states():
+            return
+        self._sent = {name: mark for name, mark in self._sent.items() if name in there}
+        wanted = {name: f.size for m in shelf.manifests.values() for name, f in m.files.items()}
+        with contextlib.ExitStack() as stack:
+            # Held open, they outlast rotation, so a slow link still gets whole checkpoints across.
+            try:
+                opened = {
+                    name: stack.enter_context((shelf.path / name).open("rb"))
+                    for name, size in wanted.items()
+                    if there.get(f"{_CHECKPOINTS}/{name}") != size
+                }
+            except FileNotFoundError:
+                if Shelf(folder).manifests == shelf.manifests:
+                    raise
+                return  # a newer save has rotated it away, and will ask to be sent
+            inner = (path for name in _FOLDERS for path in (folder.path / name).glob("[!.]*"))
+            for name in (*_FILES, *(str(path.relative_to(folder.path)) for path in inner)):
+                self._send_if_changed(folder, name)
+            self.send_journal(folder)
+            for name, file in opened.items():
+                self._put(f"{_CHECKPOINTS}/{name}", file)
+        contents = {name: manifest.to_bytes() for name, manifest in sorted(shelf.manifests.items())}
+        index = files.seal({"format": FORMAT, "manifests": list(contents)})
+        for name, content in {**contents, INDEX: index}.items():
+            if self._sent.get(path := f"{_CHECKPOINTS}/{name}") != (
+                mark := files.checksum(content)
+            ):
+                self._put(path, content)
+                self._sent[path] = mark
+        self._prune(there, {*wanted, *contents})
+
+    def _prune(self, there: dict[str, int], wanted: set[str]) -> None:
+        for pattern in (MANIFEST_NAME, DATA_NAME, re.compile(f"{re.escape(files.TEMPORARY)}.*")):
+            for path in there:
+                parent, name = posixpath.split(path)
+                if parent == _CHECKPOINTS and pattern.fullmatch(name) and name not in wanted:
+                    self._fs.rm_file(self._path(path))
+
+    def _send_if_changed(self, folder: Folder, name: str) -> None:
+        path = folder.path / name
+        if path.is_file():
+            mark = (path.stat().st_size, path.stat().st_mtime_ns)
+            if self._sent.get(name) != mark:
+                with path.open("rb") as file:
+                    self._put(name, file)
+                self._sent[name] = mark
+
+    def _put(self, name: str, content: bytes | IO[bytes]) -> None:
+        target = path = self._path(name)
+        if not self._is_bucket:
+            self._fs.info(posixpath.dirname(self._root))  # or an absent drive would be "created"
+            self._fs.makedirs(posixpath.dirname(target), exist_ok=True)
+            path = posixpath.join(posixpath.dirname(target), files.TEMPORARY + new_id())
+        with self._fs.open(path, "wb") as file:
+            file.write(content) if isinstance(content, bytes) else shutil.copyfileobj(content, file)
+        if path != target:
+            self._fs.mv(path, target)
+
+    def _get(self, name: str) -> bytes:
+        try:
+            return bytes(self._fs.cat_file(self._path(name)))
+        except FileNotFoundError:
+            return b""
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+
+def needs_fetch(folder: Folder) -> bool:
+    return (folder.path / _FETCHING).exists() or not any(folder.checkpoints.glob("step-*.json"))
+
+
+def _is_mirrored(name: str) -> bool:
+    """Names come from the mirror, and must not lead outside the run."""
+    parent, base = posixpath.split(name)
+    inside = parent in (_CHECKPOINTS, *_FOLDERS) and not base.startswith(".")
+    return inside or name in (*_FILES, _JOURNAL)
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _starts(journal: bytes) -> list[dict[str, Any]]:
+    """The entries that name the run: its starts, and the fork that made it."""
+    starts = []
+    for line in journal.splitlines():
+        with contextlib.suppress(ValueError):
+            if "run" in (entry := files.unseal(line)):
+                starts.append(entry)
+    return starts

@@ -1,0 +1,181 @@
+import contextlib
+import csv
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import steadyrun as sr
+from steadyrun.cli import predict
+from tests import toy
+from tests.support import ROOT, assert_identical, cli, journal, rows
+
+TINY = [
+    "--model",
+    "scratch",
+    "--layers",
+    "1",
+    "--width",
+    "16",
+    "--context",
+    "8",
+    "--sample-every",
+    "never",
+]
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("".join(f"line {n} of {n * n}\n" for n in range(300)))
+    return lambda *words, **how: cli("train", "lm", "text.txt", *TINY, "--run=run", *words, **how)
+
+
+def test_a_setting_comes_from_its_flag_else_the_file_else_the_run(tmp_path, train):
+    (tmp_path / "a.toml").write_text(
+        "\ufeffsteps = 2\r\nlr = 0.5\r\nbatch-size = 3\r\nclip = 7\r\n"
+    )
+    train("--config=a.toml", "--lr=0.004", "--notes=first try")
+    (tmp_path / "b.toml").write_text("epochs = 0.05\nclip = 9\n")
+    train("--config=b.toml")
+    recorded = sr.read_settings("run")
+    assert [recorded[name] for name in ("lr", "batch_size", "clip", "epochs")] == [
+        0.004,
+        3,
+        9,
+        0.05,
+    ]
+    assert "steps" not in recorded
+    start = journal("run", "start")[0]
+    assert (start["notes"], start["environment"]["torch"]) == ("first try", torch.__version__)
+    assert "Linear" in start["model"]["description"]
+
+
+def test_resume_works_from_anywhere_after_the_run_was_moved(tmp_path, train, monkeypatch):
+    train("--steps=3", "--schedule=constant", "--warmup=1", "--eval-every=3")
+    train("--steps=6", "--schedule=constant", "--warmup=1", "--eval-every=3", "--run=whole")
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "run").rename(tmp_path / "elsewhere" / "moved")
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert cli("resume", "moved", "--steps=6", "--json").json["step"] == 6
+    assert_identical("moved", tmp_path / "whole")
+
+
+def test_fork_takes_the_flags_of_train_and_replay_checks_the_branch(train):
+    train("--steps=6", "--keep-every=2", "--schedule=constant", "--warmup=0", "--mirror=copy")
+    assert cli("fork", "run", "branch", "--step=2", "--lr=0.0005", "--json").json == {"step": 2}
+    assert "mirror" not in sr.read_settings("branch")
+    cli("resume", "branch")
+    assert [row["lr"] for row in rows("branch")[3:]] == [0.0005] * 4
+    assert "same bits" in cli("replay", "branch", "again").err
+
+
+def test_a_dry_run_estimates_and_leaves_no_run_behind(tmp_path, train):
+    shown = train("--steps=50", "--batch-size=4", "--freeze=embeddings", "--dry-run").out
+    total = re.search(r"total +([\d,]+) +([\d,]+)", shown)
+    assert int(total[1].replace(",", "")) > int(total[2].replace(",", "")) > 0
+    assert re.search(r"50 steps of 32 tokens: 1,600 tokens, [\d.]+ epochs", shown)
+    assert re.search(r"time: .* a step.*\ndisk: about", shown)
+    assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--stpes 3", "Did you mean --steps?"),
+        ("--steps many", "expected a whole number"),
+        ("--steps forever --schedule cosine", "needs a total"),
+        ("--save-every 5x", "a time such as 30s"),
+        ("--config absent.toml", "Cannot read absent.toml"),
+        ("--config text.txt", "not valid TOML"),
+        ("--config typo.toml", "Did you mean 'warmup'?"),
+        ("--freeze nothing", "matches no parameter"),
+        ("--val absent.txt", "absent.txt"),
+        ("--init-from absent", "no run or safetensors file"),
+        ("--run .", "not a run"),
+        ("--run text.txt/run", "not a writable folder"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2_and_leaves_no_run(
+    tmp_path, train, words, expected
+):
+    (tmp_path / "typo.toml").write_text("warmpu = 3")
+    outcome = train(*words.split(), status=2)
+    assert expected in outcome.err.splitlines()[-1]
+    assert not (tmp_path / "run" / "run.json").exists()
+
+
+def test_a_run_is_not_carried_on_with_other_data_or_by_another_recipe(tmp_path, train):
+    train("--steps=2")
+    assert "trains lm, not ctr" in cli("train", "ctr", "text.txt", "--run=run", status=2).err
+    assert "seed was 0" in train("--seed=1", status=2).err
+    (tmp_path / "text.txt").write_text("one line of 0123456789\n" * 300)
+    assert "data of" in train(status=2).err
+
+
+def test_a_scripts_run_can_be_exported_but_only_its_script_can_resume_it(tmp_path):
+    model = toy.model()
+    toy.run(tmp_path / "run", model=model, steps=2).fit()
+    cli("export", tmp_path / "run", tmp_path / "out")
+    exported = load_file(tmp_path / "out" / "model.safetensors")
+    torch.testing.assert_close(exported, dict(model.state_dict()), rtol=0, atol=0)
+    assert "already holds" in cli("export", tmp_path / "run", tmp_path / "out", status=2).err
+    assert "Run that script" in cli("resume", tmp_path / "run", status=2).err
+
+
+def test_eval_follows_each_checkpoint_once(train):
+    train("--steps=4", "--save-every=2", "--keep=5")
+    follow = ("eval", "run", "text.txt", "--follow", "--each", "--json")
+    followed = cli(*follow).json
+    assert [row["step"] for row in followed] == [0, 2, 4]
+    assert followed[1] == {"step": 2, **cli("eval", "run", "text.txt", "--step=2", "--json").json}
+    assert cli(*follow).json == []
+
+
+def test_no_cell_of_a_table_can_be_taken_for_a_formula():
+    texts = ["=1+1", "+a", "-b", "@c", "\tx", " =d", 'plain, "quoted"\nline']
+    table = list(csv.reader(predict.table([{"text": t, "score": -1.5} for t in texts], ",")))
+    assert [row[0] for row in table[1:]] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
+    assert {row[1] for row in table[1:]} == {"-1.5"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    ["--help", "train lm --help", "eval --help", "send {} set lr=1", "checkpoints {} --verify"],
+)
+def test_the_quick_commands_never_import_torch(tmp_path, words):
+    toy.run(tmp_path, steps=1).fit()
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "steadyrun",
+        *words.format(tmp_path).split(),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout
+    assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, *map(str, toy.command(tmp_path, steps=40, delay=0.02))]
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "140"}
+    shown = b""
+    with subprocess.Popen(command, stderr=theirs, env=environment, cwd=ROOT) as trainer:
+        os.close(theirs)
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while piece := terminal.read(4096):
+                shown += piece
+    assert trainer.returncode == 0
+    assert re.search(
+        r"step \d+/40 .*━.* loss \S+ \(smoothed \S+\)  lr 0.01 .*/s .* left", shown.decode()
+    )

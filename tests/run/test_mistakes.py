@@ -1,0 +1,72 @@
+"""Mistakes in a script show before the first update, with what was expected."""
+
+import pytest
+import torch
+from torch import nn
+
+import steadyrun as sr
+from tests import toy
+from tests.support import rows
+
+DATA = toy.Augmented()
+
+
+def task(loss, **options):
+    return {"tasks": sr.Task(DATA, loss, **options)}
+
+
+def late(loss):
+    tasks = {"first": sr.Task(DATA, toy.loss), "late": sr.Task(DATA, loss)}
+    return {"tasks": sr.shares.sequential(tasks, {"first": 10**6})}
+
+
+class Unsaveable:
+    def state_dict(self):
+        return {"handle": object()}
+
+    load_state_dict = print
+
+
+MISTAKES = {
+    r"shape \(10, 1\)\. Expected a mean": lambda: task(lambda m, b: m(b[0])),
+    "returned None. Expected a mean": lambda: task(lambda m, b: None),
+    'Expected the key "loss"': lambda: task(lambda m, b: {"cost": toy.loss(m, b)}),
+    "no gradient": lambda: task(lambda m, b: toy.loss(m, b).item()),
+    "count returned .* Expected one number": lambda: task(toy.loss, count=lambda b: b[2]),
+    "returned a tuple": lambda: late(lambda m, b: (1, 2)),
+    "give collate=": lambda: {"tasks": sr.Task([torch.ones(1), torch.ones(2)], toy.loss)},
+    "is empty": lambda: {"tasks": sr.Task([], toy.loss)},
+    "is a str. Expected a dataset": lambda: {"tasks": sr.Task("data.txt", toy.loss)},
+    "differ in length": lambda: {"tasks": sr.Task((DATA.x, DATA.y[:3]), toy.loss)},
+    "Did you mean 'val/loss'": lambda: {"evals": toy.val(), "best": "val/los:min"},
+    "Unknown evaluation set": lambda: {"evals": toy.val(), "best": "dev/loss:min"},
+    "patience needs": lambda: {"patience": 2},
+    "need predictions": lambda: {"evals": {"val": sr.Eval(DATA, metrics={"auc": max})}},
+    "Unknown metric for an adaptive share": lambda: {
+        "evals": toy.val(),
+        **task(toy.loss, share=sr.shares.Adaptive("val/f1", 1)),
+    },
+    "Which task's loss": lambda: {"evals": toy.val(), **late(lambda m, b: toy.loss(m, b))},
+    "Expected a function of the model": lambda: {"optimizer": lambda model: None},
+    "not parameters of the model": lambda: {"optimizer": toy.adamw(nn.Linear(1, 1))},
+    "Cannot save .*handle": lambda: {"state": {"thing": Unsaveable()}},
+    "Expected hooks as a dict|Expected the hook": lambda: {"hooks": {"h": 3}},
+    "Bad lr": lambda: {"lr": float("nan")},
+    "Bad save_every": lambda: {"save_every": "soon"},
+    "steps or epochs, not both": lambda: {"epochs": 1},
+    "no device 'tpu'": lambda: {"device": "tpu"},
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_fails_at_once(tmp_path, message):
+    with pytest.raises(sr.BadInput, match=message):
+        toy.run(tmp_path, steps=10**7, **MISTAKES[message]()).fit()
+    assert all(row["step"] == 0 for row in rows(tmp_path))
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
+    (tmp_path / "thesis.tex").write_text("mine")
+    with pytest.raises(sr.BadInput, match=r"thesis\.tex"):
+        toy.run(tmp_path, steps=1).fit()
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
