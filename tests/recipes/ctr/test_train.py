@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -47,6 +48,12 @@ def test_labels_of_one_kind_are_refused_before_a_run_is_made(shop, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_table_too_large_for_any_machine_is_refused(shop, tmp_path):
+    flags = ("--buckets", 2**32, "--width", 2**20)
+    refused = cli("train", "ctr", shop, "--run", tmp_path / "run", *flags, status=2)
+    assert "Lower --buckets" in refused.err
+
+
 def test_a_save_writes_little_more_than_the_rows_that_were_read(tmp_path):
     run = tmp_path / "run"
     options = ("--buckets", 5000, "--steps", 5, "--val-fraction", 0, "--weight-decay", 0.1)
@@ -62,10 +69,14 @@ def test_a_save_writes_little_more_than_the_rows_that_were_read(tmp_path):
 
 def test_a_later_day_starts_from_an_earlier_run_with_its_hashes_and_bins(shop, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
-    cli("train", "ctr", shop, "--run", first, "--steps", 10, "--buckets", 77, "--val-fraction", 0)
+    flags = ("--model", "dlrm", "--width", 4, "--numbers", "user_id", "--val-fraction", 0)
+    cli("train", "ctr", shop, "--run", first, "--steps", 10, "--buckets", 77, *flags)
     later = write_shop(tmp_path / "later.csv", 100, seed=2)
     cli("train", "ctr", later, "--run", second, "--init-from", first, "--steps", 0)
-    assert predictions(second, shop) == predictions(first, shop)
+    wanted = predictions(first, shop)
+    shutil.rmtree(first)
+    cli("resume", second)
+    assert predictions(second, shop) == wanted
 
 
 @pytest.mark.slow

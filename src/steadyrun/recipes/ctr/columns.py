@@ -61,12 +61,30 @@ def open_table(path: Path, format: Format, names: Sequence[str | None] = ()) -> 
     )
 
 
-def choose_columns(path: Path, settings: Train) -> Columns:
-    """The flags decide; then Criteo's layout; then the names and the first rows."""
-    table = open_table(path, settings, [settings.label_column])
-    is_criteo = table.columns == _CRITEO
+def choose_columns(path: Path, settings: Train, earlier: Columns | None = None) -> Columns:
+    """The flags decide; then an `earlier` model of this table; then the names and first rows."""
+    wanted = settings.label_column or (earlier.label if earlier else None)
+    table = open_table(path, settings, [wanted])
     usual = _LABEL_NAMES if table.has_header else ["1"]
-    label = table.column(settings.label_column, usual=usual, flag="--label-column")
+    label = table.column(wanted, usual=usual, flag="--label-column")
+    positive, decimal = settings.positive, settings.decimal
+    if earlier:
+        found = _find(table, earlier, labelled=False)
+        roles = {found[name]: "--numbers" for name in earlier.numbers}
+        roles |= {found[name]: "--categories" for name in earlier.categories}
+        positive, decimal = positive or earlier.positive, decimal or earlier.decimal
+    else:
+        roles = _guess_roles(table)
+    roles |= _given_roles(table, label, settings)
+
+    numbers = [name for name, role in roles.items() if role == "--numbers"]
+    categories = [name for name, role in roles.items() if role == "--categories"]
+    if not numbers and not categories:
+        raise BadInput(f"{path} has no column to predict {label} from. Check --separator.")
+    return Columns(label, numbers, categories, positive, decimal, list(table.columns))
+
+
+def _given_roles(table: reading.Table, label: str, settings: Train) -> dict[str, str]:
     roles = {label: "--label-column"}
     for role in ("numbers", "categories", "ignore"):
         for item in getattr(settings, role):
@@ -74,22 +92,18 @@ def choose_columns(path: Path, settings: Train) -> Columns:
                 name = table.column(wanted.strip(), usual=(), flag=f"--{role}")
                 if roles.setdefault(name, f"--{role}") != f"--{role}":
                     raise BadInput(f"Column {name} is both {roles[name]} and --{role}. Choose one.")
+    return roles
 
+
+def _guess_roles(table: reading.Table) -> dict[str, str]:
     sample = list(itertools.islice(table, _SAMPLE))
     if not sample:
-        raise BadInput(f"{path} holds no rows.")
-    guesses = {name: _guess(name, sample, table.has_header) for name in table.columns}
-    # Criteo's hexadecimal codes can look like numbers. In other tables of 40 columns most are.
-    if is_criteo and sum(guesses[name] == "--categories" for name in _CRITEO[14:]) > 13:
-        guesses = {name: "--numbers" if int(name) <= 14 else "--categories" for name in _CRITEO}
-    roles = guesses | roles
-    numbers = [name for name, role in roles.items() if role == "--numbers"]
-    categories = [name for name, role in roles.items() if role == "--categories"]
-    if not numbers and not categories:
-        raise BadInput(f"{path} has no column to predict {label} from. Check --separator.")
-    return Columns(
-        label, numbers, categories, settings.positive, settings.decimal, list(table.columns)
-    )
+        raise BadInput(f"{table.path} holds no rows.")
+    roles = {name: _guess(name, sample, table.has_header) for name in table.columns}
+    # Some of Criteo's hexadecimal codes look like numbers, and some of its counts are all missing.
+    if table.columns == _CRITEO and sum(roles[n] == "--categories" for n in _CRITEO[14:]) > 13:
+        return {name: "--numbers" if int(name) <= 14 else "--categories" for name in _CRITEO}
+    return roles
 
 
 def _guess(name: str, sample: Sequence[reading.Row], has_header: bool) -> str:

@@ -8,18 +8,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from steadyrun import console
+from steadyrun.errors import BadInput
+
 _LIMIT = 5  # standard deviations at which numbers are clipped
 _BINS = 4 * _LIMIT + 2  # half a deviation wide, and one for "missing"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    model: str
+    model: str = "wdl"
+    width: int = 16
+    hidden: int = 128
+    dropout: float = 0.1
     categories: int
     buckets: int
-    width: int
-    hidden: int
-    dropout: float
     means: Sequence[float]  # of each column of numbers
     deviations: Sequence[float]
     click_rate: float
@@ -53,7 +56,7 @@ class ClickModel(nn.Module):
         # A row's wide weight is its last entry, so that an update changes one place, not two.
         width = shape.width + (shape.model != "dlrm")
         # Small, so that a category that training never saw adds next to nothing.
-        rows = torch.empty(shape.rows, width).uniform_(-0.01, 0.01)
+        rows = _allocate(shape.rows, width).uniform_(-0.01, 0.01)
         self.table = nn.Embedding.from_pretrained(rows, freeze=False, sparse=sparse)
         self.network = {"wdl": WideAndDeep, "deepfm": DeepFM, "dlrm": DLRM}[shape.model](shape)
 
@@ -111,11 +114,22 @@ class DLRM(nn.Module):
         self.top = _top(shape.width + self.pairs.shape[1], shape)
 
     def forward(self, dense: Tensor, embedded: Tensor) -> Tensor:
-        bottom = self.bottom(dense)
+        # Of unit scale, so that its products give the small embeddings a gradient from the start.
+        bottom = nn.functional.layer_norm(self.bottom(dense), embedded.shape[-1:])
         vectors = torch.cat([bottom[:, None], embedded], 1)
         products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
         logits: Tensor = self.top(torch.cat([bottom, products], 1)).squeeze(1)
         return logits
+
+
+def _allocate(rows: int, width: int) -> Tensor:
+    try:
+        return torch.empty(rows, width)
+    except RuntimeError:
+        raise BadInput(
+            f"The embeddings need {console.size(4 * rows * width)}, which this machine lacks. "
+            "Lower --buckets or --width."
+        ) from None
 
 
 def _top(inputs: int, shape: Architecture) -> nn.Sequential:

@@ -23,13 +23,17 @@ class Format(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Train(Format):
-    model: Literal["wdl", "deepfm", "dlrm"] = setting("wdl", "Wide & Deep, DeepFM or DLRM")
+    model: Literal["wdl", "deepfm", "dlrm"] | None = setting(
+        None, "Wide & Deep, DeepFM or DLRM; else wdl"
+    )
     buckets: int | None = setting(
         None, "hash rows per column; else set by the number of rows", least=1, most=2**32
     )
-    width: int = setting(16, "numbers in each embedding", least=1, most=4096)
-    hidden: int = setting(128, "units in the first hidden layer; the second has half", least=2)
-    dropout: float = setting(0.1, "dropout rate of the hidden layers", least=0, below=1)
+    width: int | None = setting(None, "numbers in each embedding; else 16", least=2)
+    hidden: int | None = setting(None, "units in the first of two hidden layers; else 128", least=2)
+    dropout: float | None = setting(
+        None, "dropout of the hidden layers; else 0.1", least=0, below=1
+    )
     table_lr_factor: float = setting(16.0, "the embeddings' rate, as a multiple of --lr", above=0)
 
     label_column: str | None = setting(None, "the column to predict", metavar="COLUMN")

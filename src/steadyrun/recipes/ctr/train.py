@@ -22,17 +22,16 @@ from steadyrun.recipes.ctr.models import Architecture, ClickModel
 from steadyrun.recipes.ctr.settings import Train
 from steadyrun.recipes.ctr.use import describe
 from steadyrun.recipes.job import Job, OptimizerName, Request, Target
-from steadyrun.recipes.sets import val_sets
+from steadyrun.recipes.sets import best, val_sets
 
 _USUALLY_HELD_OUT = 100_000  # rows; at most a tenth
+_NETWORK = ("model", "width", "hidden", "dropout")
 _SAMPLE = 200_000  # rows from which the numbers' scales and the click rate are taken
 
 
 def prepare(request: Request, settings: Train) -> Job:
-    columns = choose_columns(reading.find_files(request.data)[0], settings)
-    source = _source(request)
-    if source and source[0].order == columns.order:
-        columns = source[0]  # today's first rows might suggest other roles
+    earlier, source = _source(request)
+    columns = choose_columns(reading.find_files(request.data)[0], settings, earlier)
     console.say(columns.describe())
     rows = load_clicks(request.data, columns, settings)
     sets = {
@@ -44,10 +43,11 @@ def prepare(request: Request, settings: Train) -> Job:
     if not sets and (held := min(math.ceil(fraction * len(rows)), len(rows) - 1)):
         rows, sets["val"] = rows.split(held)
 
-    shape = _architecture(rows, columns, settings, source[1] if source else None)
-    console.say(f"{len(rows):,} rows to train on, {shape.click_rate:.1%} of them clicks")
+    shape = _architecture(rows, columns, settings, source)
+    console.say(f"{len(rows):,} rows to train on")
     defaults = _recipe(len(rows))
     batch_size = request.chosen.get("batch_size") or defaults["batch_size"]
+    sizes = {name: getattr(shape, name) for name in (*_NETWORK, "buckets")}
     examples = request.common.eval_examples
     assets = manifest("ctr", columns=vars(columns), architecture=dataclasses.asdict(shape))
     return Job(
@@ -55,24 +55,22 @@ def prepare(request: Request, settings: Train) -> Job:
         model=ClickModel(shape, sparse=request.chosen.get("parallel") != "fsdp"),
         tasks=sr.Task(rows, scoring.log_loss, count=scoring.count, collate=scoring.collate),
         evals={name: scoring.evaluation(clicks, examples) for name, clicks in sets.items()},
-        defaults={**defaults, "buckets": shape.buckets, "val_fraction": fraction},
-        identity={
-            "model": shape.model,
-            "dropout": shape.dropout,
-            "table_lr_factor": settings.table_lr_factor,
-        },
+        defaults={**defaults, **sizes, "val_fraction": fraction, "best": best(sets, "loss:min")},
+        identity={**sizes, "table_lr_factor": settings.table_lr_factor},
         assets=assets,
         freeze_names={"embeddings": ("table.*",)},
         optimizer=functools.partial(_optimizers, settings.table_lr_factor, batch_size),
     )
 
 
-def _source(request: Request) -> tuple[Columns, Architecture] | None:
+def _source(request: Request) -> tuple[Columns, Architecture] | tuple[None, None]:
     """The click model of --init-from, whose rows mean something only with its hashes and bins."""
     name = request.common.init_from
-    if name is None or not is_bundle(Target(name)):
-        return None
-    return describe(request.assets or open_bundle(Target(name), "ctr").assets)
+    if name and request.assets:  # the source may be gone by now
+        return describe(request.assets)
+    if name and is_bundle(Target(name)):
+        return describe(open_bundle(Target(name), "ctr").assets)
+    return None, None
 
 
 def _architecture(
@@ -85,27 +83,21 @@ def _architecture(
             f"{'Every' if clicks else 'No'} training row is a click, so there is nothing to learn. "
             f"Check the label ({columns.label}): --label-column and --positive set it."
         )
-    numbers = np.ma.masked_invalid(sample["numbers"].astype(np.float64))
-    shape = Architecture(
-        model=settings.model,
-        categories=len(columns.categories),
-        buckets=settings.buckets or _power_of_two(len(rows), 2**10, 2**18),
-        width=settings.width,
-        hidden=settings.hidden,
-        dropout=settings.dropout,
-        means=numbers.mean(0).filled(0).tolist(),
-        deviations=[each if each > 1e-9 else 1.0 for each in numbers.std(0).filled(0).tolist()],
-        click_rate=(clicks + 1) / (len(sample) + 2),
-    )
     if source is None:
-        return shape
-    if (source.categories, source.fields) != (shape.categories, shape.fields):
-        raise BadInput("The model of --init-from has other columns. Train on the same ones.")
-    if settings.buckets not in (None, source.buckets):
-        raise BadInput(
-            f"The model of --init-from has {source.buckets} buckets. Leave --buckets out."
+        numbers = np.ma.masked_invalid(sample["numbers"].astype(np.float64))
+        source = Architecture(
+            categories=len(columns.categories),
+            buckets=settings.buckets or _power_of_two(len(rows), 2**10, 2**18),
+            means=numbers.mean(0).filled(0).tolist(),
+            deviations=[each if each > 1e-9 else 1.0 for each in numbers.std(0).filled(0).tolist()],
+            click_rate=(clicks + 1) / (len(sample) + 2),
         )
-    return dataclasses.replace(source, model=shape.model, dropout=shape.dropout)
+    elif (source.categories, len(source.means)) != (len(columns.categories), len(columns.numbers)):
+        raise BadInput("The model of --init-from has other columns. Train on the same ones.")
+    elif settings.buckets not in (None, source.buckets):
+        raise BadInput(f"The model of --init-from has {source.buckets} buckets. Drop --buckets.")
+    given = {name: getattr(settings, name) for name in _NETWORK}
+    return dataclasses.replace(source, **{k: v for k, v in given.items() if v is not None})
 
 
 def _recipe(rows: int) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from steadyrun.recipes.qa.answering import HEAD, Answerer, Search
 from steadyrun.recipes.qa.questions import Question, read_questions
 from steadyrun.recipes.qa.settings import Train
 from steadyrun.recipes.qa.windows import NO_ANSWER, Window
-from steadyrun.recipes.sets import val_sets
+from steadyrun.recipes.sets import best, val_sets
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ def prepare(request: Request, settings: Train) -> Job:
         defaults={
             **_recipe(request, encoder, len(windows)),
             "val_fraction": fraction,
-            "best": f"{'val' if 'val' in sets else next(iter(sets))}/f1:max" if sets else "never",
+            "best": best(sets, "f1:max"),
         },
         identity={"model": settings.model, "dropout": settings.dropout, **vars(search)},
         assets={**encoder.assets, **manifest("qa", **dataclasses.asdict(search))},
