@@ -101,7 +101,7 @@ def test_lora_on_a_hub_model_saves_only_the_adapter_and_exports_both_ways(
     assert_same_logits(load(Target(str(tmp_path / "adapter"))).model, model)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mamba"])
 def test_lora_on_a_local_model_needs_nothing_outside_the_run_or_the_export(text, tmp_path, kind):
     base, run, out = tmp_path / "base", tmp_path / "run", tmp_path / "out"
     save_with_transformers(base, kind)

@@ -79,6 +79,14 @@ def test_layers_positions_and_dropout_can_change(saved):
     assert_same_logits(trainable(folder, positions=16, dropout=0.5).model, reference)
 
 
+def test_every_adapter_gets_a_gradient(saved):
+    model = trainable(saved[0], lora=2).model
+    model.loss(TOKENS, TOKENS).backward()
+    learning = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    assert {"lora_" in name for name in learning} == {True}
+    assert all(grad.any() for name, grad in learning.items() if "lora_B" in name)
+
+
 @pytest.mark.parametrize("lora", [None, 2])
 def test_recompute_gives_the_same_gradients_under_dropout(tmp_path, lora):
     save_with_transformers(tmp_path, "llama")

@@ -216,8 +216,7 @@ def _blank(assets: Mapping[str, bytes], trust_remote_code: bool) -> Model:
 def _prepare(model: Model, origin: Origin) -> None:
     # Weights mapped from a file are not aligned as a resumed run's are, and sums depend on that.
     for parameter in model.parameters():
-        if parameter.data_ptr() % 64:
-            parameter.data = parameter.data.clone()
+        parameter.data = parameter.data.clone()
     if origin.lora:
         adapters.add(model, origin.lora, origin.shape.dropout)
 

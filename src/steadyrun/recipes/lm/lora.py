@@ -25,15 +25,21 @@ BASE = "base"  # the folder, inside an adapter's, of a base that is not on the h
 def add(model: Model, rank: int, dropout: float | None) -> None:
     """Freeze `model`, and give every matrix in its blocks an adapter that starts at zero."""
     is_ours = isinstance(model, GPT2)
+    # Mamba's blocks read two of their matrices directly, which would bypass an adapter.
+    is_mamba = any(name.endswith(".conv1d") for name, _ in model.named_modules())
     config = _peft().LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
         # GPT-2 drops activations itself. Most later models have no layer to do it with.
         lora_dropout=0.0 if is_ours else dropout or 0.0,
         target_modules=["c_attn", "c_proj", "c_fc"] if is_ours else "all-linear",
+        exclude_modules=["out_proj", "dt_proj"] if is_mamba else None,
         task_type="CAUSAL_LM",
     )
-    _inject(model, config)
+    try:
+        _inject(model, config)
+    except ValueError as error:
+        raise BadInput(f"peft cannot adapt this model: {error}\nLeave out --lora.") from None
 
 
 def remove(model: Model, *, merge: bool) -> None:
