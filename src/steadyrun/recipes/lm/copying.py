@@ -63,9 +63,9 @@ class _Spans:
     def __init__(self, ids: Sequence[int] | npt.NDArray[np.int64]) -> None:
         self.length = len(ids)
         size = 1 << self.length.bit_length()
-        self._inverses = _powers(pow(_BASE, -1, 2**64), size)
+        self._inverses: Hashes = _powers(pow(_BASE, -1, 2**64), size)
         terms = (np.asarray(ids, np.uint64) + np.uint64(1)) * _powers(_BASE, size)[1 : len(ids) + 1]
-        self._sums = np.append(np.uint64(0), terms.cumsum())
+        self._sums: Hashes = np.append(np.uint64(0), terms.cumsum())
 
     def all(self, length: int) -> Hashes:
         differences = self._sums[length:] - self._sums[:-length]

@@ -119,7 +119,7 @@ def _update(request: Request, settings: Train, sizes: Sizes, steps: int) -> dict
     elif is_scratch:
         lr = min(0.02, (1.3 if optimizer == "muon" else 0.4) / sizes.width)
     else:
-        lr = 1e-3 if settings.lora else min(1e-3, 2e-4 * math.sqrt(1e8 / sizes.parameters))
+        lr = 1e-3 if settings.lora else min(1e-3, 1e-4 * math.sqrt(1e8 / sizes.parameters))
     if is_scratch and request.common.init_from:
         lr /= 4  # the full rate would wash out what the weights know
     is_endless = request.chosen.get("steps") == "forever"

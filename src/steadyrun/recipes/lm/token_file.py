@@ -72,7 +72,8 @@ def write(
             yield bytes(-counts["tokens"] * dtype.itemsize % _OFFSET.itemsize)
             for spool in (ends, prompts):
                 spool.seek(0)
-                yield from iter(lambda spool=spool: spool.read(_BLOCK), b"")
+                while block := spool.read(_BLOCK):
+                    yield block
 
     def content() -> Iterator[bytes]:
         yield _MAGIC
@@ -132,7 +133,7 @@ class TokenFile:
 
     def trained(self, start: int, stop: int) -> npt.NDArray[np.bool_]:
         """Which of these tokens are outside every prompt."""
-        return self.prompts.searchsorted(np.arange(start, stop), "right") % 2 == 0
+        return np.equal(self.prompts.searchsorted(np.arange(start, stop), "right") % 2, 0)
 
     def forget_pages(self) -> None:
         """After a long scan, so that the memory of the process does not grow with the corpus."""

@@ -108,7 +108,7 @@ def _jobs(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _encode(job: list[_Piece], tokenizer: Tokenizer, closing: Ids) -> Stretch:
-    arrays, ends, prompts, stop = [], [], [], 0
+    arrays, ends, prompts, stop = [], [], list[int](), 0
     for content, trained, is_last in job:
         ids = content.encode(tokenizer) if isinstance(content, Cut) else content
         arrays.append(ids)

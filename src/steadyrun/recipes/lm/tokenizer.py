@@ -56,6 +56,8 @@ class Tokenizer(Protocol):
     def files(self) -> dict[str, bytes]:
         """The Hugging Face layout, which `AutoTokenizer` loads."""
 
+    def __hash__(self) -> int: ...
+
 
 def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:
     """From tokenizer.json, vocab.json with merges.txt, or encoder.json with vocab.bpe."""
