@@ -7,14 +7,17 @@ import functools
 import os
 import pickle
 import random
+import secrets
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from steadyrun import lifeline
 from steadyrun.errors import BadInput, Error, require
 
 T = TypeVar("T")
@@ -36,13 +39,21 @@ def pick_device(name: str = "auto") -> torch.device:
         alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
         mps = alone and torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if name in ("xla", "mps") and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise BadInput(f"--device {name} runs in one process. Leave out --nproc and torchrun.")
     if name == "xla":
         xla_device: torch.device = require("torch_xla", "tpu").device()
         return xla_device
     kind, _, index = name.partition(":")
     if kind == "cuda" and (not index or index.isdecimal()):
         number = int(index or os.environ.get("LOCAL_RANK", 0))
-        if number < torch.cuda.device_count():
+        processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        if gpus and processes > (1 if index else gpus):
+            raise BadInput(
+                f"{processes} processes need a GPU each, and this machine has {gpus}. "
+                "Use --device cuda without a number, and no more processes than GPUs."
+            )
+        if number < gpus:
             return torch.device(kind, number)
     elif name == "cpu" or (name == "mps" and torch.backends.mps.is_available()):
         return torch.device(name)
@@ -112,15 +123,21 @@ class World:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order. Small values take a single exchange."""
-        if self.size == 1:
+        if self.group is None:
             return [value]
         payload = pickle.dumps(value)
-        message = len(payload).to_bytes(_HEADER) + payload
-        frames = self._exchange(message, _FRAME)
-        longest = max(int.from_bytes(frame[:_HEADER]) for frame in frames) + _HEADER
-        if longest > _FRAME:
-            frames = self._exchange(message, longest)
-        return [pickle.loads(frame[_HEADER:]) for frame in frames]
+        try:
+            frames = self._exchange(len(payload).to_bytes(_HEADER) + payload)
+        except RuntimeError as error:
+            raise PeerLost(f"Rank {self.rank} lost contact with another rank.") from error
+        return [
+            value if rank == self.rank else pickle.loads(frame.numpy().data[_HEADER:])
+            for rank, frame in enumerate(frames)
+        ]
+
+    def alone(self) -> "World":
+        """For a rank that has failed: the others are elsewhere, so it agrees only with itself."""
+        return replace(self, group=None)
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
@@ -138,22 +155,57 @@ class World:
             raise shared
         return shared  # type: ignore[return-value]
 
-    def _exchange(self, message: bytes, length: int) -> list[bytes]:
-        frame = bytearray(message[:length].ljust(length, b"\0"))
-        everyone = torch.empty(self.size, length, dtype=torch.uint8)
-        try:
-            mine = torch.frombuffer(frame, dtype=torch.uint8)
-            dist.all_gather(list(everyone), mine, group=self.group)
-        except RuntimeError as error:
-            raise PeerLost(f"Rank {self.rank} lost contact with another rank.") from error
-        return [row.tobytes() for row in everyone.numpy()]
+    def _exchange(self, message: bytes) -> list[torch.Tensor]:
+        frames = self._all_frames(message, _FRAME)
+        lengths = [_HEADER + int.from_bytes(frame.numpy().data[:_HEADER]) for frame in frames]
+        long = [rank for rank, length in enumerate(lengths) if length > _FRAME]
+        if len(long) > 1:
+            return self._all_frames(message, max(lengths))
+        for rank in long:  # the chief's news, as a rule: the others need not pad theirs to match
+            frames[rank] = _frame(message, lengths[rank])
+            dist.broadcast(frames[rank], rank, group=self.group)
+        return frames
+
+    def _all_frames(self, message: bytes, length: int) -> list[torch.Tensor]:
+        frames = list(torch.empty(self.size, length, dtype=torch.uint8))
+        dist.all_gather(frames, _frame(message, length), group=self.group)
+        return frames
+
+
+def _frame(message: bytes, length: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(message[:length].ljust(length, b"\0")), dtype=torch.uint8)
 
 
 def _start_process_group(device: torch.device) -> None:
-    if device.type == "xla":
-        raise BadInput("--device xla runs in one process. Leave out --nproc and torchrun.")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    place = os.environ.get(lifeline.MEETING_PLACE, "env://")
+    store, *_ = next(dist.rendezvous(place, rank, size, timeout=_PATIENCE))
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=dist.PrefixStore(_fresh_prefix(store, rank, size), store),
+        rank=rank,
+        world_size=size,
+        timeout=_PATIENCE,
+    )
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """A name for this attempt's keys, which every rank gets from a rank 0 that is alive.
+
+    After a restart torchrun's store still holds the addresses of the dead. Its count of restarts
+    will not do as a name, since each machine keeps its own.
+    """
+    mine = secrets.token_hex(8)
+    if rank == 0:
+        store.set("steadyrun/chief", mine)
+        for other in range(1, size):
+            store.set(store.get(f"{mine}/{other}").decode(), mine)
+        return mine
+    while not store.check([mine]):
+        store.set(f"{store.get('steadyrun/chief').decode()}/{rank}", mine)
+        time.sleep(0.05)
+    return store.get(mine).decode()
 
 
 @functools.cache

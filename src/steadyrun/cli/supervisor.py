@@ -5,16 +5,16 @@ have saved, and hides their exit status. The workers meet through `torch.distrib
 """
 
 import contextlib
+import math
 import os
 import select
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from types import FrameType
+from collections.abc import Iterator, Mapping, Sequence
 
 from steadyrun import console, intervals, lifeline
 from steadyrun.cli.choices import Launch
@@ -22,112 +22,135 @@ from steadyrun.lifeline import FINAL
 
 SINCE = "STEADYRUN_SINCE"  # when this start began, so that a restart does not renew --max-time
 
-_ON_PURPOSE = (0, 2, FINAL, 75, 130, 143)
+_AGREED = (0, FINAL, 75, 130, 143)  # once training has begun, all ranks end in these together
+_BAD_INPUT = 2
 _STRAGGLER_SECONDS = 10.0  # after one worker has failed, for the others to say why and leave
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
-@dataclass
 class _Worker:
-    process: subprocess.Popen[bytes]
-    line: socket.socket
+    def __init__(self, command: Sequence[str], variables: Mapping[str, object]) -> None:
+        self.began = self.resting = False  # whether it has reached the loop, and left it
+        self.line, theirs = socket.socketpair()
+        variables = {**variables, lifeline.VARIABLE: theirs.fileno()}
+        with theirs:
+            self.process = subprocess.Popen(
+                command,
+                env=os.environ | {name: str(value) for name, value in variables.items()},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # or Ctrl-C would reach it twice: directly, and passed on
+            )
+
+    @property
+    def left_the_others(self) -> bool:
+        """Whether it ended without them. They may then be waiting for it for ever."""
+        status = self.process.returncode
+        return status is not None and not (self.began and status in _AGREED)
+
+    def listen(self) -> bool:
+        """True if it has pulsed since the last call."""
+        if not (select.select([self.line], [], [], 0)[0] and (pulses := self.line.recv(1 << 16))):
+            return False
+        self.began = True
+        self.resting |= lifeline.REST in pulses
+        return True
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # its loader processes too
+        self.process.wait()
+        self.line.close()
 
 
 def supervise(words: Sequence[str], launch: Launch, since: float) -> int:
-    workers: list[_Worker] = []
-    asked: list[int] = []
-
-    def pass_on(number: int, frame: FrameType | None) -> None:
-        if number != signal.SIGUSR1:
-            asked.append(number)
-        for worker in workers:
-            worker.process.send_signal(number)
-
-    with _handling(pass_on):
+    command = [sys.executable, "-m", "steadyrun", *words]
+    with _caught() as signals:
         for restarts_left in reversed(range(launch.restarts + 1)):
-            try:
-                workers.clear()
-                port = _free_port()
-                for rank in range(launch.nproc):
-                    workers.append(_start(words, rank, launch.nproc, port, since))
-                status = _wait(workers, launch)
-            finally:
-                for worker in workers:
-                    worker.process.kill()
-                    worker.process.wait()
-                    worker.line.close()
-            if status in _ON_PURPOSE:
+            with _started(command, launch.nproc, since) as workers:
+                status = _wait(workers, launch, signals)
+            if status in (*_AGREED, _BAD_INPUT):
                 return 1 if status == FINAL else status
-            if asked:
-                return 128 + asked[0]
+            if stop := next((number for number in signals if number != signal.SIGUSR1), None):
+                # These statuses promise a saved run. One that had not begun has nothing to lose.
+                return 1 if any(worker.began for worker in workers) else 128 + stop
             how = f"signal {-status}" if status < 0 else f"status {status}"
-            again = f" Starting it again ({restarts_left} left)." if restarts_left else ""
-            console.warn(f"The trainer died with {how}.{again}")
+            again = f" Starting it again ({restarts_left - 1} more after this)."
+            console.warn(f"The trainer died with {how}.{again if restarts_left else ''}")
     return 1
 
 
-def _start(words: Sequence[str], rank: int, size: int, port: int, since: float) -> _Worker:
-    ours, theirs = socket.socketpair()
-    variables = {lifeline.VARIABLE: theirs.fileno(), SINCE: since}
-    if size > 1:
-        variables |= {
-            "RANK": rank,
-            "LOCAL_RANK": rank,
-            "WORLD_SIZE": size,
-            "LOCAL_WORLD_SIZE": size,
-        }
-        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}  # type: ignore[dict-item]
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "steadyrun", *words],
-            env=os.environ | {name: str(value) for name, value in variables.items()},
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,  # or Ctrl-C would reach it twice: directly, and passed on
-        )
-    return _Worker(process, ours)
+@contextlib.contextmanager
+def _started(command: Sequence[str], size: int, since: float) -> Iterator[list[_Worker]]:
+    with contextlib.ExitStack() as stack:
+        shared: dict[str, object] = {SINCE: since}
+        if size > 1:
+            # A file needs no free port, and with loopback no other machine can join in.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="steadyrun-"))
+            shared |= {
+                lifeline.MEETING_PLACE: f"file://{folder}/store",
+                "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", _LOOPBACK),
+                "WORLD_SIZE": size,
+                "LOCAL_WORLD_SIZE": size,
+            }
+        workers = []
+        for rank in range(size):
+            own = {"RANK": rank, "LOCAL_RANK": rank} if size > 1 else {}
+            workers.append(_Worker(command, {**shared, **own}))
+            stack.callback(workers[-1].close)
+        yield workers
 
 
-def _wait(workers: list[_Worker], launch: Launch) -> int:
-    """The status that tells most: that of the first worker to fail, else 0."""
-    limit = intervals.seconds(launch.hang_timeout) if launch.hang_timeout else None
-    heard: float | None = None  # the clock starts with training: imports and tokenising are slow
-    failure, failed_at = 0, 0.0
+def _wait(workers: list[_Worker], launch: Launch, signals: list[int]) -> int:
+    """The status that tells most: a refusal, else that of the first worker to fail, else 0."""
+    limit = intervals.seconds(launch.hang_timeout) if launch.hang_timeout else math.inf
+    failure, passed_on, heard, deadline = 0, 0, time.monotonic(), math.inf
     while True:
-        statuses = [worker.process.poll() for worker in workers]
-        if not failure and (failure := next(filter(None, statuses), 0)):
-            failed_at = time.monotonic()
-        crashed = failure not in _ON_PURPOSE or failure == 2
-        if None not in statuses or (crashed and time.monotonic() - failed_at > _STRAGGLER_SECONDS):
-            return next((status for status in statuses if status in (2, FINAL)), failure)
-        lines = [w.line for w, status in zip(workers, statuses, strict=True) if status is None]
-        for line in select.select(lines, [], [], 0.05)[0]:
-            if pulses := line.recv(4096):
-                heard = None if pulses.endswith(lifeline.REST) else time.monotonic()
-            else:
-                time.sleep(0.01)  # it is closing down
-        if limit and heard and time.monotonic() - heard > limit:
-            console.warn(
-                f"The trainer has made no progress in {console.duration(limit)}. Its stacks:"
-            )
-            for worker in workers:
-                worker.process.send_signal(lifeline.DUMP_SIGNAL)
-                worker.process.send_signal(signal.SIGCONT)
-                time.sleep(0.3)
+        statuses, now = [worker.process.poll() for worker in workers], time.monotonic()
+        # A rank that waits for another is silent, so a pulse from any of them is progress.
+        if [worker for worker in workers if worker.listen()]:
+            heard = now
+        failure = failure or next(filter(None, statuses), 0)
+        if any(worker.left_the_others for worker in workers):
+            deadline = min(deadline, now + _STRAGGLER_SECONDS)
+        if None not in statuses or now > deadline:
+            return next((status for status in statuses if status in (_BAD_INPUT, FINAL)), failure)
+        watched = any(worker.began and not worker.resting for worker in workers)
+        if watched and not failure and now - heard > limit:
+            _show_stacks(workers, limit)
             return -signal.SIGKILL
+        for number in signals[passed_on:]:
+            passed_on += 1
+            _pass_on(number, workers)
+        time.sleep(0.05)
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _pass_on(number: int, workers: list[_Worker]) -> None:
+    if number == signal.SIGUSR1:  # one save is enough, and it would kill a worker that is starting
+        workers = [worker for worker in workers[:1] if worker.began]
+    for worker in workers:
+        worker.process.send_signal(number)
+
+
+def _show_stacks(workers: list[_Worker], limit: float) -> None:
+    console.warn(f"The trainer has made no progress in {console.duration(limit)}.")
+    for rank, worker in enumerate(workers):
+        console.say(f"The stacks of rank {rank}:" if len(workers) > 1 else "Its stacks:")
+        worker.process.send_signal(lifeline.DUMP_SIGNAL)
+        worker.process.send_signal(signal.SIGCONT)
+        time.sleep(0.5)
 
 
 @contextlib.contextmanager
-def _handling(handler: object) -> Iterator[None]:
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-    before = {number: signal.signal(number, handler) for number in numbers}  # type: ignore[arg-type]
+def _caught() -> Iterator[list[int]]:
+    """A list that grows by the number of each signal."""
+    signals: list[int] = []
+    before = {
+        number: signal.signal(number, lambda number, frame: signals.append(number))
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+    }
     try:
-        yield
+        yield signals
     finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -27,14 +27,14 @@ class Average:
             }
 
     def update(self, decay: float, step: int) -> None:
-        averages, weights = self._pairs()
+        averages, weights = self.pairs()
         weights = [weight.to(mean.dtype) for mean, weight in zip(averages, weights, strict=True)]
         torch._foreach_lerp_(averages, weights, 1 - warmed_up(decay, step))
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Inside, the model holds the average. Enter this outside autocast, which caches casts."""
-        averages, weights = self._pairs()
+        averages, weights = self.pairs()
         raw = [weight.to("cpu", copy=True) for weight in weights]
         for weight, mean in zip(weights, averages, strict=True):
             weight.copy_(mean)
@@ -44,7 +44,8 @@ class Average:
             for weight, kept in zip(weights, raw, strict=True):
                 weight.copy_(kept)
 
-    def _pairs(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    def pairs(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """This rank's part of the averages, and of the weights that they follow."""
         parameters = dict(self._model.named_parameters())
         weights = [local(parameters[name]).detach() for name in self.tensors]
         return [local(mean) for mean in self.tensors.values()], weights

@@ -12,7 +12,7 @@ from steadyrun import console, events, files, lifeline
 from steadyrun.config import Config
 from steadyrun.control import status
 from steadyrun.data.batches import to_device
-from steadyrun.errors import BadInput, Error
+from steadyrun.errors import BadInput, Diverged, Error
 from steadyrun.run import loop, start
 from steadyrun.run.task import sort_result
 from steadyrun.run.trainer import Ending, Trainer
@@ -21,6 +21,7 @@ from steadyrun.world import PeerLost, autocast
 
 _FAILURE = ".failed-rank"  # followed by the rank; tells the others why it left
 _LAST_SAVE_SECONDS = 600
+_NO_MEMORY = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED")  # MPS, CPU, XLA
 
 
 def live(trainer: Trainer) -> Ending:
@@ -30,27 +31,61 @@ def live(trainer: Trainer) -> Ending:
         contextlib.closing(trainer.watcher),
     ):
         _forget_failures(trainer)
-        start.start(trainer)
+        with _explaining(trainer, quiet=BadInput):  # a refused start changes nothing
+            start.start(trainer)
         try:
-            with trainer.log.display.showing():
-                trainer.emit(events.Start(trainer.progress.step))
-                _try_other_tasks(trainer)
-                if trainer.setup.config.debug == "start":
-                    trainer.debug()
-                lifeline.arm()
-                ending = loop.train(trainer)
-            trainer.saver.wait()
-            lifeline.disarm()
-            _end(trainer, ending)
+            with _explaining(trainer):
+                ending = _train(trainer)
+                _end(trainer, ending)
         except Exception as error:
-            explained = explain(trainer, error)
-            _fail(trainer, explained)
-            if explained is error:
-                raise
-            raise explained from error
+            _fail(trainer, error)
+            raise
         finally:
             trainer.saver.writer.abandon()
+    if not trainer.steering.exit_status:  # else time is short, and the script will not go on
+        trainer.parallel.release()
     return ending
+
+
+def _train(trainer: Trainer) -> Ending:
+    with trainer.log.display.showing():
+        trainer.emit(events.Start(trainer.progress.step))
+        _try_other_tasks(trainer)
+        if trainer.setup.config.debug == "start":
+            trainer.debug()
+        with lifeline.watched():
+            ending = loop.train(trainer)
+            trainer.saver.wait()
+    return ending
+
+
+@contextlib.contextmanager
+def _explaining(trainer: Trainer, quiet: type[Error] = PeerLost) -> Iterator[None]:
+    """Make an error clearer, and leave word of it for the ranks that will find this one gone."""
+    try:
+        yield
+    except Exception as error:
+        explained = explain(trainer, error)
+        if _is_own_failure(trainer, explained) and not isinstance(explained, quiet):
+            note = trainer.folder.path / f"{_FAILURE}{trainer.world.rank}"
+            message = _message(trainer, explained)
+            if not isinstance(explained, Error):  # a bare traceback does not name its rank
+                console.say(message, any_rank=True)
+            with contextlib.suppress(OSError):
+                files.write(note, message.encode(errors="replace"), durable=False)
+        if explained is error:
+            raise
+        raise explained from error
+
+
+def _is_own_failure(trainer: Trainer, error: BaseException) -> bool:
+    return trainer.world.size > 1 and not isinstance(error, PeerLost | Diverged)
+
+
+def _message(trainer: Trainer, error: BaseException) -> str:
+    message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    own = _is_own_failure(trainer, error)
+    return f"Rank {trainer.world.rank} failed: {message}" if own else message
 
 
 @contextlib.contextmanager
@@ -65,6 +100,10 @@ def machine(config: Config, device: torch.device) -> Iterator[None]:
             matmul = torch.backends.cuda.matmul
             undo.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
             matmul.allow_tf32 = True
+            if config.deterministic:  # it picks kernels by timing them
+                cudnn = torch.backends.cudnn
+                undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+                cudnn.benchmark = False
         wanted = config.deterministic and device.type in ("cpu", "cuda")
         if wanted and not torch.are_deterministic_algorithms_enabled():
             # On a CPU too: the gradient of `table[indices]` is summed by racing threads. The public
@@ -112,16 +151,8 @@ def _end(trainer: Trainer, ending: Ending) -> None:
 
 def _fail(trainer: Trainer, error: BaseException) -> None:
     """Record why. Nothing is saved: the update may be half applied."""
-    world, step = trainer.world, trainer.log.reading().step
-    message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-    if world.size > 1 and not isinstance(error, PeerLost):
-        message = f"Rank {world.rank} failed: {message}"
-        with contextlib.suppress(OSError):
-            files.write(
-                trainer.folder.path / f"{_FAILURE}{world.rank}", message.encode(errors="replace")
-            )
-        if not isinstance(error, Error):
-            console.say(message, any_rank=True)
+    step, message = trainer.log.reading().step, _message(trainer, error)
+    world = trainer.world = trainer.world.alone()
     if world.size == 1:  # a save in hand is of an earlier, sound step
         trainer.saver.writer.wait(until=time.monotonic() + _LAST_SAVE_SECONDS)
     trainer.log.flush()
@@ -151,9 +182,8 @@ def _publish(trainer: Trainer, state: status.State, message: str) -> None:
 def explain(trainer: Trainer, error: Exception) -> Exception:
     """A clearer error for the failures that have a known remedy."""
     text = str(error)
-    if isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError)
-        and ("out of memory" in text or "can't allocate memory" in text)
+    if isinstance(error, RuntimeError) and (
+        isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _NO_MEMORY)
     ):
         return Error(
             f"Out of memory on {trainer.world.device}. Lower --micro-batch-size, which leaves the "

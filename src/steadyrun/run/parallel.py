@@ -3,24 +3,28 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+from steadyrun import files
 from steadyrun.config import Config
 from steadyrun.errors import BadInput
+from steadyrun.store.tensor_file import raw_bytes
 from steadyrun.world import World
 
 # A smaller block is not worth an exchange of its own, and stays with the rest of the model.
 _SMALLEST_UNIT = 1 << 20
+_BUCKET_BYTES = 1 << 25
 
 
 def distribute(model: nn.Module, config: Config, world: World) -> "Parallel":
     if world.size == 1:
-        return Parallel(model.to(world.device), world)
+        return Parallel(_moved(model, world.device), world)
     kind = {"ddp": Replicated, "fsdp": Sharded, "local": Local}[config.parallel]
     return kind(model, world)
 
@@ -29,6 +33,36 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a tensor that may be sharded. It shares the memory."""
     part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
+
+
+def saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Where the buffers are that belong to the state. The others are constants or caches."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+
+
+def sparse_tables(model: nn.Module) -> list[torch.Tensor]:
+    """The parameters whose gradients are sparse."""
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    return [table.weight for table in tables if table.sparse]
+
+
+def _moved(model: nn.Module, device: torch.device) -> nn.Module:
+    """A move to XLA makes new parameters, and would untie the tied ones."""
+    places = [
+        (module, name, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    model.to(device)
+    first: dict[int, nn.Parameter] = {}
+    for module, name, before in places:
+        setattr(module, name, first.setdefault(id(before), getattr(module, name)))
+    return model
 
 
 class _Call(nn.Module):
@@ -49,6 +83,7 @@ class Parallel:
 
     def __init__(self, model: nn.Module, world: World) -> None:
         self.model, self.world = model, world
+        self._buffer_places = saved_buffers(model)
 
     def call(self, function: Callable[[nn.Module], Any]) -> Any:
         return function(self.model)
@@ -64,10 +99,13 @@ class Parallel:
         """The factor on this rank's weighted losses. The ranks' gradients are then averaged."""
         return self.world.size
 
+    def after_backward(self) -> None:
+        """Exchange the gradients that the backward passes have not."""
+
     def after_step(self, step: int, config: Config, last: bool) -> None:
         """Batch-norm statistics come from each rank's own examples; keep those of rank 0."""
-        if self.world.size > 1:
-            self._broadcast(self.model.buffers())
+        if self.world.size > 1 and self._buffer_places:
+            dist._broadcast_coalesced(dist.group.WORLD, self._buffers(), _BUCKET_BYTES, 0)
 
     @contextlib.contextmanager
     def agreed(self) -> Iterator[None]:
@@ -78,35 +116,70 @@ class Parallel:
         """The model, callable by one rank alone. Every rank must ask for it."""
         return self.model
 
-    def _broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        for tensor in tensors:
-            moved = tensor.detach().to(self.world.device)
+    def release(self) -> None:
+        """Leave the user an ordinary model, the same on every rank."""
+
+    def _buffers(self) -> list[torch.Tensor]:
+        return [getattr(module, name).detach() for module, name in self._buffer_places]
+
+    def _copy_from_chief(self) -> None:
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            moved = tensor.detach().to(self.world.device).contiguous()
             dist.broadcast(moved, 0)
-            if moved.data_ptr() != tensor.data_ptr():
+            if not self.world.is_chief and moved.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(moved)
 
 
 class Replicated(Parallel):
     def __init__(self, model: nn.Module, world: World) -> None:
         super().__init__(model.to(world.device), world)
-        self._broadcast(model.buffers())
-        self._ddp: nn.parallel.DistributedDataParallel | None = None
-        self._broadcast(model.parameters())
+        self._copy_from_chief()
+        # DDP fails on a sparse table that a step leaves unused, and NCCL cannot sum one at all.
+        self._tables = dict.fromkeys(sparse_tables(model))
+        self._dense = [p for p in model.parameters() if p not in self._tables]
+        self._trained: list[bool] = []
+        self._ddp: DistributedDataParallel | None = None
 
     def train_call(self, function: Callable[[nn.Module], Any]) -> Any:
-        return self._wrapped()(function)
+        ddp = self._wrapped()
+        return ddp(function) if ddp else self.call(function)
 
     def accumulating(self) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = self._wrapped().no_sync()
-        return context
+        ddp = self._wrapped()
+        return ddp.no_sync() if ddp else contextlib.nullcontext()
 
-    def _wrapped(self) -> nn.parallel.DistributedDataParallel:
-        # Looking for unused parameters also stops DDP from regrouping its buckets after the first
-        # step, which would change the order of its sums at every resume.
-        self._ddp = self._ddp or nn.parallel.DistributedDataParallel(
-            _Call(self.model), find_unused_parameters=True, broadcast_buffers=False, init_sync=False
-        )
+    def after_backward(self) -> None:
+        for table in (table for table in self._tables if table.requires_grad):
+            if table.grad is None:
+                rows = torch.empty(1, 0, dtype=torch.long, device=table.device)
+                table.grad = torch.sparse_coo_tensor(
+                    rows, table.detach()[:0], table.shape, check_invariants=False
+                )
+            total = table.grad.coalesce()
+            dist.all_reduce(total, group=self.world.group)
+            table.grad = total / self.world.size if total._nnz() else None
+
+    def _wrapped(self) -> DistributedDataParallel | None:
+        """Made anew when a hook has frozen or thawed a layer, which DDP would not notice."""
+        if (trained := [p.requires_grad for p in self._dense]) != self._trained:
+            self._trained, self._ddp = trained, None  # the old one's hooks must go first
+            self._ddp = self._wrap() if any(trained) else None
         return self._ddp
+
+    def _wrap(self) -> DistributedDataParallel:
+        call = _Call(self.model)
+        named = call.named_parameters(remove_duplicate=False)
+        ours = [name for name, parameter in named if parameter in self._tables]
+        ours += [name for name, _ in call.named_buffers(remove_duplicate=False)]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(call, ours)
+        return DistributedDataParallel(
+            call,
+            # This also stops DDP from regrouping its buckets after the first step, which would
+            # change the order of its sums at every resume.
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+            init_sync=False,
+        )
 
 
 class Sharded(Parallel):
@@ -117,9 +190,13 @@ class Sharded(Parallel):
         from torch.distributed.fsdp import fully_shard
 
         super().__init__(model, world)
-        if any(getattr(module, "sparse", False) is True for module in model.modules()):
+        if sparse_tables(model):
             raise BadInput("fsdp cannot shard sparse gradients. Use sparse=False, or ddp.")
-        self._broadcast([*model.parameters(), *model.buffers()])
+        if scalar := next((name for name, p in model.named_parameters() if not p.dim()), None):
+            raise BadInput(
+                f"fsdp cannot shard the scalar {scalar}. Give it the shape (1,), or use ddp."
+            )
+        self._copy_from_chief()
         hollow = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
         self._skeleton = copy.deepcopy(model, hollow)
         self._root = _Call(model)
@@ -131,16 +208,23 @@ class Sharded(Parallel):
         return self._root(function)
 
     def whole(self) -> nn.Module:
-        from torch.distributed.tensor import DTensor
+        device = self.world.device if self.world.is_chief else torch.device("meta")
+        return self._gathered(device).eval()
 
+    def release(self) -> None:
+        """Whole again, and on the CPU, where it had to fit before it was sharded."""
+        vars(self.model).update(vars(self._gathered(torch.device("cpu"))))
+
+    def _gathered(self, device: torch.device) -> nn.Module:
+        """A copy of the model as it was before sharding, with the present weights."""
         filled: dict[int, Any] = {}
         for name, hollow in self._skeleton.named_parameters():
-            sharded = self.model.get_parameter(name)
-            assert isinstance(sharded, DTensor)
-            full = sharded.full_tensor()
-            filled[id(hollow)] = nn.Parameter(full, False) if self.world.is_chief else hollow
-        filled |= {id(b): self.model.get_buffer(n) for n, b in self._skeleton.named_buffers()}
-        return copy.deepcopy(self._skeleton, filled).eval()
+            sharded: Any = self.model.get_parameter(name)
+            full = sharded.detach().full_tensor().to(device)
+            filled[id(hollow)] = nn.Parameter(full, sharded.requires_grad)
+        for name, buffer in self._skeleton.named_buffers():
+            filled[id(buffer)] = self.model.get_buffer(name).to(device)
+        return copy.deepcopy(self._skeleton, filled)
 
 
 class Local(Parallel):
@@ -150,7 +234,7 @@ class Local(Parallel):
 
     def __init__(self, model: nn.Module, world: World) -> None:
         super().__init__(model.to(world.device), world)
-        self._broadcast([*model.parameters(), *model.buffers()])
+        self._copy_from_chief()
 
     def gradient_scale(self, my_weight: float) -> float:
         return 1 / my_weight if my_weight else 0.0
@@ -168,15 +252,27 @@ class Local(Parallel):
         finally:
             torch._foreach_copy_(self._drifting(), own)
 
+    def release(self) -> None:
+        mine = [files.checksum(raw_bytes(tensor)) for tensor in self._drifting()]
+        if any(theirs != mine for theirs in self.world.gather(mine)):  # it ended between averagings
+            self._average()
+
     def _drifting(self) -> list[torch.Tensor]:
-        trained = (p for p in self.model.parameters() if p.requires_grad)
-        return [t.detach() for t in (*trained, *self.model.buffers()) if t.is_floating_point()]
+        return self._trained() + self._statistics()
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [p.detach() for p in self.model.parameters() if p.requires_grad]
+
+    def _statistics(self) -> list[torch.Tensor]:
+        return [buffer for buffer in self._buffers() if buffer.is_floating_point()]
 
     def _average(self) -> None:
-        tensors = self._drifting()
-        for exchange in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+        # The mean of equal numbers may round to another, and a constant buffer must not wander.
+        sums = self._trained() + [buffer.double() for buffer in self._statistics()]
+        for exchange in [dist.all_reduce(total, async_op=True) for total in sums]:
             exchange.wait()
-        torch._foreach_div_(tensors, self.world.size)
+        for tensor, total in zip(self._drifting(), sums, strict=True):
+            tensor.copy_(total.div_(self.world.size))
 
 
 def _units(model: nn.Module) -> list[nn.Module]:

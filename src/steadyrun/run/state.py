@@ -62,7 +62,7 @@ def capture(trainer: Trainer, *, whole: bool) -> tuple[dict[str, Any], dict[str,
                 part,
                 _rows(tensor).start,
                 tuple(tensor.shape),
-                steady=parameter is not None or group in ("ema", "optimizer"),
+                steady=group in ("ema", "optimizer"),
                 external=frozen and not trainer.setup.save_frozen,
             )
     return state, shards
@@ -135,7 +135,7 @@ def _fit_buffers(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
 
 
 def _sharded(trainer: Trainer) -> dict[str, torch.Tensor]:
-    """Each sharded parameter, by the names of the tensors, or dicts of them, that are cut like it."""
+    """Each sharded parameter, by the names of the tensors, or their dicts, that are cut alike."""
     named = trainer.setup.model.named_parameters(remove_duplicate=False)
     like = {f"{group}/{name}": p for name, p in named for group in ("model", "ema")}
     for name, optimizer in trainer.optimizers.named.items():

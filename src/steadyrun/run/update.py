@@ -16,7 +16,7 @@ from steadyrun.run.average import Average
 from steadyrun.run.feed import Feed, Micro, Work
 from steadyrun.run.guard import Guard
 from steadyrun.run.optimizers import Optimizers
-from steadyrun.run.parallel import Parallel, local
+from steadyrun.run.parallel import Parallel, local, saved_buffers
 from steadyrun.run.plan import Plan
 from steadyrun.run.task import Loss, sort_result
 from steadyrun.seeds import key
@@ -54,18 +54,16 @@ class Buffers:
     """Undoes what a forward pass did to buffers, such as batch-norm statistics."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._places = [
-            (module, name)
-            for module in model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
+        self._places = saved_buffers(model)
         self.copies: list[torch.Tensor] = []
         self.live: list[torch.Tensor] = []
 
     def remember(self) -> None:
-        self.live = [getattr(module, name) for module, name in self._places]
+        self.live = self.now()
         self.copies = [buffer.detach().clone() for buffer in self.live]
+
+    def now(self) -> list[torch.Tensor]:
+        return [getattr(module, name) for module, name in self._places]
 
     def restore(self) -> None:
         for (module, name), buffer, copy in zip(self._places, self.live, self.copies, strict=True):
@@ -114,7 +112,7 @@ class Updater:
         gradients = self._gradients()
         if self._world.device.type != "cpu":
             self._feed.prefetch(work)
-        values, norm, own_norm = self._read(sums, _norm(gradients, self._world.device) / scale)
+        values, norm, own_norm = self._read(sums, total_norm(gradients, self._world.device) / scale)
         skip = self._judge(work.task, values["loss"], norm, config, guard)
 
         self._before_change()
@@ -139,27 +137,29 @@ class Updater:
 
     def _accumulate(self, work: Work, config: Config, scale: float) -> dict[str, Any]:
         """Run the passes, and return this rank's weighted sums of the means."""
-        parallel, device = self._parallel, self._world.device
+        parallel = self._parallel
         scale *= parallel.gradient_scale(sum(micro.weight for micro in work.micros))
         sums: dict[str, Any] = {}
         for turn, micro in enumerate(work.micros, 1):
-            seed_generators(key(config.seed, work.step, micro.number), device)
             with parallel.accumulating() if turn < len(work.micros) else contextlib.nullcontext():
-                with autocast(config.precision, device):
-                    loss, means = parallel.train_call(self._forward(work.task, micro))
+                loss, means = self._pass(work, micro, config)
                 factor = micro.weight * scale
                 (loss if factor == 1 else loss.float() * factor).backward()
             for name, mean in means.items():
                 part = mean if micro.weight == 1 else mean * micro.weight
                 sums[name] = sums[name] + part if name in sums else part
+        parallel.after_backward()
         return sums
 
-    def _forward(self, task: str, micro: Micro) -> Callable[[nn.Module], Any]:
+    def _pass(
+        self, work: Work, micro: Micro, config: Config
+    ) -> tuple[torch.Tensor, dict[str, Any]]:
+        """One forward pass: its loss, and its detached means."""
         device = self._world.device
         batch = micro.batch if device.type == "cpu" else to_device(micro.batch, device)
 
         def forward(model: nn.Module) -> tuple[torch.Tensor, dict[str, Any]]:
-            means, _ = sort_result(self._losses[task](model, batch))
+            means, _ = sort_result(self._losses[work.task](model, batch))
             if "loss" not in means:
                 raise BadInput(f'Expected the key "loss" in the dict, which has {list(means)}.')
             if not getattr(loss := means["loss"], "requires_grad", False):
@@ -169,7 +169,10 @@ class Updater:
                 )
             return loss, {name: _detached(mean) for name, mean in means.items()}
 
-        return forward
+        seed_generators(key(config.seed, work.step, micro.number), device)
+        with autocast(config.precision, device):
+            result: tuple[torch.Tensor, dict[str, Any]] = self._parallel.train_call(forward)
+        return result
 
     def _gradients(self) -> list[torch.Tensor]:
         """This rank's gradients, as dense tensors that can be scaled in place."""
@@ -224,7 +227,7 @@ def _detached(mean: Any) -> Any:
     return mean.detach().float().reshape(()) if isinstance(mean, torch.Tensor) else float(mean)
 
 
-def _norm(gradients: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+def total_norm(gradients: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     if not (gradients := [gradient for gradient in gradients if gradient.numel()]):
         return torch.zeros((), device=device)
     norms = torch._foreach_norm(gradients)
