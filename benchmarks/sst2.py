@@ -5,6 +5,7 @@
     python benchmarks/sst2.py TRAIN --norms 1 2 3 5           norms, on a part of TRAIN
 
 Each run picks its weights on a part of TRAIN that it holds out. DEV is only scored.
+Any other flag goes to `steadyrun train`.
 """
 
 import argparse
@@ -30,6 +31,7 @@ def steadyrun(*words: object) -> str:
 
 def train(args: argparse.Namespace, name: str, seed: int, *flags: object) -> Path:
     run = args.runs / f"{name}-{seed}"
+    flags += tuple(args.more)
     steadyrun("train", "classify", args.train, *flags, "--run", run, "--seed", seed, "--threads", 1)
     return run
 
@@ -66,7 +68,9 @@ def rows(args: argparse.Namespace) -> dict[str, Callable[[int], float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
     parser.add_argument("train", help="labelled sentences to train on")
     goal = parser.add_mutually_exclusive_group(required=True)
@@ -76,7 +80,8 @@ def main() -> None:
     parser.add_argument("--encoder", help="train this Hugging Face encoder instead of the LSTM")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--runs", type=Path, help="keep the runs here; a second call carries on")
-    args = parser.parse_args()
+    args, more = parser.parse_known_args()
+    args.more = more
 
     print("| training |", " | ".join(f"seed {seed}" for seed in args.seeds), "| mean |")
     print("| --- " * (len(args.seeds) + 2) + "|")

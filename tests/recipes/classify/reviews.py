@@ -33,16 +33,20 @@ def save_encoder(folder, labels=()):
     words += [cue for cues in CUES.values() for cue in cues]
     config = transformers.BertConfig(
         vocab_size=len(words),
-        hidden_size=16,
+        hidden_size=32,
         num_hidden_layers=1,
         num_attention_heads=2,
         intermediate_size=16,
         max_position_embeddings=16,
-        initializer_range=0.2,
+        initializer_range=0.1,
         **({"id2label": dict(enumerate(labels))} if labels else {}),
     )
     torch.manual_seed(0)
     kind = transformers.BertForSequenceClassification if labels else transformers.BertModel
-    kind(config).save_pretrained(folder)
+    model = kind(config)
+    model.get_input_embeddings().weight.data.mul_(
+        10
+    )  # words stand out from positions: it learns fast
+    model.save_pretrained(folder)
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
     return folder

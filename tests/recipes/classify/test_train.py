@@ -84,7 +84,7 @@ def test_an_unknown_label_is_reported_and_classes_can_be_renamed(data, trained, 
 def test_pretraining_hands_on_its_vocabulary_shape_and_weights(data, tmp_path):
     (tmp_path / "prose.txt").write_text("so very long a story was the film\n" * 12)
     source, run = tmp_path / "lm", tmp_path / "run"
-    flags = ("--pretrain", "--no-two-way", "--max-tokens", 5, "--steps", 30)
+    flags = ("--pretrain", "--no-two-way", "--max-tokens", 5, "--steps", 80)
     train(tmp_path / "prose.txt", source, *TINY, *flags)
     assert scores(source, tmp_path / "prose.txt")["perplexity"] < 2
     assert "--init-from" in cli("predict", source, data / "bare.txt", status=2).err
@@ -139,7 +139,7 @@ def test_an_encoder_learns_and_its_export_works_in_transformers(data, tmp_path):
     import transformers
 
     flags = ("--model", save_encoder(tmp_path / "bert"), "--adversarial", "at+vat", "--lr", 0.01)
-    train(data / "train.txt", tmp_path / "run", *flags, "--steps", 60, "--batch-size", 12)
+    train(data / "train.txt", tmp_path / "run", *flags, "--norm", 0.1, "--steps", 60)
     assert scores(tmp_path / "run", data / "test.txt")["accuracy"] > 0.9
 
     cli("export", tmp_path / "run", tmp_path / "model")
@@ -181,7 +181,7 @@ def test_a_killed_run_ends_identical(data, tmp_path, spawn, kind, ranks):
         flags += ("--model", save_encoder(tmp_path / "bert"), "--batch-size", 6, "--threads", 1)
     else:
         flags = (*TINY, "--pretrain") if kind == "pretrain" else (*TINY, *flags)
-    command = ("train", "classify", data / "train.txt", *flags, "--nproc", ranks, "--steps", 40)
+    command = ("train", "classify", data / "train.txt", *flags, "--nproc", ranks, "--steps", 60)
     command += ("--save-every", 7, "--log-every", 1, "--run")
     whole, killed = tmp_path / "whole", tmp_path / "killed"
 

@@ -27,7 +27,7 @@ class Train(Columns):
     width: int | None = setting(None, "size of the LSTM's word embeddings; else 128", least=1)
     hidden: int | None = setting(None, "the LSTM's units per direction; else 64", least=1)
     two_way: bool | None = setting(None, "whether the LSTM also reads backwards; else it does")
-    words: int = setting(30_000, "most words in the LSTM's vocabulary", least=1)
+    max_words: int = setting(30_000, "most words in the LSTM's vocabulary", least=2)
     dropout: float | None = setting(
         None, "dropout rate; else 0.3 for the LSTM, and an encoder's own", least=0, below=1
     )

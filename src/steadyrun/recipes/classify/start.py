@@ -88,9 +88,9 @@ class Start:
         vocabulary = Vocabulary.from_assets(self.assets) if self.assets else Vocabulary()
         if not self.resumed:
             before = len(vocabulary.counts)
-            vocabulary = vocabulary.extended(texts, self.settings.words)
+            vocabulary = vocabulary.extended(texts, self.settings.max_words)
             if len(vocabulary.counts) < 3:
-                raise BadInput("The texts hold fewer than two words. Check --text-column, --words.")
+                raise BadInput("The texts hold fewer than two words. Check --text-column.")
             new = f", {len(vocabulary.counts) - before:,} of them new" if self.assets else ""
             console.say(f"{len(vocabulary.counts) - 1:,} words in the vocabulary{new}")
         described = {**self.architecture, "classes": classes}

@@ -23,6 +23,7 @@ from steadyrun.recipes.sets import val_sets
 
 _USUALLY_HELD_OUT = 5000  # examples; at most a tenth
 _NORM = 2.0  # in standard deviations of the embeddings; docs/classify.md has the measurement
+_FEW_TO_SCORE = 200  # below this, accuracy is too coarse to pick weights by
 _EVALS = 10  # per run
 
 
@@ -94,7 +95,7 @@ def _classifying(request: Request, start: Start) -> Job:
             for n, e in sets.items()
         },
         defaults={**_defaults(request, habits, len(data)), "val_fraction": fraction},
-        best="accuracy:max",
+        best="accuracy:max" if all(len(e) >= _FEW_TO_SCORE for e in sets.values()) else "loss:min",
         norm=norm,
     )
 
@@ -138,7 +139,7 @@ def _job(
         },
         identity={
             **settled,
-            **{name: getattr(settings, name) for name in ("pretrain", "adversarial", "words")},
+            **{name: getattr(settings, name) for name in ("pretrain", "adversarial", "max_words")},
             "classes": classes,
         },
         assets={**classifier.assets, **manifest("classify", **start.architecture, classes=classes)},
