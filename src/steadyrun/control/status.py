@@ -5,7 +5,7 @@ import json
 import socket
 import time
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from steadyrun import files
 from steadyrun.control import lock
@@ -45,9 +45,7 @@ def status(run: Location) -> Status:
     """The state and progress of a run. A trainer that was killed shows as "dead"."""
     folder = Folder.existing(run)
     # The lock is read first: a trainer publishes its end before it lets go.
-    held, record = lock.is_held(folder), {}
-    with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-        record = dict(json.loads(folder.status.read_bytes()))
+    held, record = lock.is_held(folder), _published(folder)
     current = Status(**{f.name: record[f.name] for f in fields(Status) if f.name in record})
     current = replace(current, pending=[*current.pending, *map(str, Inbox(folder).waiting())])
     if held:
@@ -59,6 +57,21 @@ def status(run: Location) -> Status:
     if not record or (current.alive and not believed):
         return replace(current, state="dead", seconds_left=None, message="", **_last_row(folder))
     return current
+
+
+def _published(folder: Folder) -> dict[str, Any]:
+    """Empty if the file is missing or damaged: it is not synced, so a power cut may tear it."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        match json.loads(folder.status.read_bytes()):
+            case {
+                "step": int(),
+                "steps": int() | None,
+                "best": {"metric": str(), "score": _, "step": int()} | None,
+                "saved": {"step": int(), "time": float() | int()} | None,
+                "time": float() | int(),
+            } as record if record.get("state") in get_args(State):
+                return dict(record)
+    return {}
 
 
 def _last_row(folder: Folder) -> dict[str, Any]:

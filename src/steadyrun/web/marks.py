@@ -27,11 +27,12 @@ def marks(entries: Sequence[Entry]) -> list[Mark]:
     for index, entry in reversed(list(enumerate(entries))):
         if entry is not first_start and (mark := _mark(entry)):
             mark = replace(mark, undone=any(step < mark.step for step in back_to))
-            if mark.kind == "change" and entry["origin"] != "hook":
-                # A change outlives a rollback, and may be moved or overridden by a restart.
-                due = stands.get(entry["id"])
-                lost = due is None or (entry["name"] == "set" and not due.command.values)
-                mark = replace(mark, step=due.step if due else mark.step, undone=lost)
+            if entry["kind"] == "command" and (due := stands.get(entry["id"])):
+                # It may have outlived a turn, or been overridden after a crash.
+                overridden = due.command.name == "set" and not due.command.values
+                mark = replace(mark, step=due.step, undone=overridden)
+            elif mark.kind == "change" and entry["origin"] != "hook":
+                mark = replace(mark, undone=True)
             found.setdefault(mark.kind, []).append((index, mark))
         if entry["kind"] in TURNS:
             back_to.append(entry["to"])

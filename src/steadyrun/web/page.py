@@ -17,7 +17,7 @@ from steadyrun.web.curves import Window
 from steadyrun.web.view import RunView
 
 # Joined into one module, so that a report is one file and nothing has to be built.
-_SCRIPTS = ("dom.js", "source.js", "chart.js", "curves.js", "panels.js", "steering.js", "main.js")
+_SCRIPTS = ("dom", "source", "scales", "chart", "curves", "panels", "steering", "main")
 _REPORT_WINDOW = Window(points=4000)
 _REPORT_SAMPLES = 100
 
@@ -57,7 +57,7 @@ def plain(value: Any) -> Any:
 
 
 def _page(data: dict[str, Any], connect: str) -> Page:
-    style, script = _static("page.css"), "\n".join(map(_static, _SCRIPTS))
+    style, script = _static("page.css"), "\n".join(_static(f"{name}.js") for name in _SCRIPTS)
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
         f"connect-src {connect}; img-src data:; base-uri 'none'; form-action 'none'; "

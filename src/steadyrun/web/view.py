@@ -115,7 +115,9 @@ class RunView:
         journal = self._journal
         for path in self._report_files():
             for row in metrics.read(path):
-                if not (journal and journal.abandons(row["step"], row.get("branch", journal.branch))):
+                if not (
+                    journal and journal.abandons(row["step"], row.get("branch", journal.branch))
+                ):
                     by_step.setdefault(row["step"], {}).update(row)
         return Columns(by_step[step] for step in sorted(by_step))
 

@@ -2,50 +2,8 @@
 
 const MARGIN = { left: 52, right: 14, bottom: 24 };
 const LABEL = { rows: 3, height: 17, letter: 6.4, letters: 26 };
+const NARROWEST = 160;
 const DOTS = 40; // a line of no more points than this shows each one
-
-function roundTicks(low, high, count, least = 0) {
-  const rough = Math.max((high - low) / count, least);
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.8);
-  const first = Math.ceil(low / gap);
-  return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, i) => (first + i) * gap || 0);
-}
-
-function logTicks(low, high, count) {
-  if (high / low < 8) return roundTicks(low, high, count);
-  const [from, to] = [Math.log10(low), Math.log10(high)];
-  if (to - from > count / 2) return roundTicks(from, to, count, 1).map((power) => 10 ** power);
-  return roundTicks(Math.floor(from), to, count, 1)
-    .flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power))
-    .filter((tick) => tick >= low && tick <= high);
-}
-
-const tickText = (value) =>
-  Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? compact.format(value) : number(value);
-
-/** The index of the step nearest to `step`. */
-function nearest(steps, step) {
-  let [low, high] = [0, steps.length - 1];
-  while (high - low > 1) {
-    const middle = (low + high) >> 1;
-    if (steps[middle] < step) low = middle;
-    else high = middle;
-  }
-  return step - steps[low] <= steps[high] - step ? low : high;
-}
-
-/** The lowest and highest value between two steps; on a log scale, of the positive ones. */
-function extent(lines, { first, last }, logarithmic) {
-  let [low, high] = [Infinity, -Infinity];
-  for (const { steps, values, lows = values, highs = values } of lines) {
-    for (let i = nearest(steps, first), end = nearest(steps, last); i <= end; i++) {
-      if (!logarithmic || lows[i] > 0) low = Math.min(low, lows[i]);
-      high = Math.max(high, highs[i]);
-    }
-  }
-  return low <= high ? [low, high] : null;
-}
 
 class Chart {
   #plot = svg("svg", { "aria-hidden": true });
@@ -83,7 +41,7 @@ class Chart {
   draw(view) {
     this.#view = view;
     const { width, height } = this.#plot.getBoundingClientRect();
-    if (!width) return;
+    if (width < NARROWEST) return;
     const frame = (this.#frame = this.#measure(width, height));
     const { left, right, top, bottom } = frame;
     const box = { x: left - 5, y: top - 5, width: right - left + 10, height: bottom - top + 10 };
@@ -100,17 +58,25 @@ class Chart {
     const warp = positive ? Math.log : (value) => value;
     const unwarp = positive ? Math.exp : warp;
     let [low, high] = (positive || extent(lines, range) || [0, 1]).map(warp);
-    const room = Math.max((high - low) * 0.04, Math.abs(high) * 1e-4) || 1;
+    const flat = high - low <= Math.abs(high) * 1e-9; // but for the rounding of a mean
+    const room = flat ? (positive ? 0 : Math.abs(high) / 2) || 0.5 : (high - low) * 0.04;
     [low, high] = [low - room, high + room];
-    const [left, right] = [MARGIN.left, width - MARGIN.right];
     const [top, bottom] = [labelled ? 14 : 10, height - MARGIN.bottom];
+    const count = Math.max((bottom - top) / 42, 4);
+    const ticks = (positive ? logTicks : roundTicks)(unwarp(low), unwarp(high), count);
+    const widths = ticks.map((tick) => tickText(tick).length * LABEL.letter + 16);
+    const [left, right] = [Math.max(MARGIN.left, ...widths), width - MARGIN.right];
     const perStep = (right - left) / (range.last - range.first);
     const level = (value) => (positive && value <= 0 ? 0 : (warp(value) - low) / (high - low));
     return {
-      left, right, top, bottom, perStep,
+      left,
+      right,
+      top,
+      bottom,
+      perStep,
+      ticks,
       x: (step) => left + (step - range.first) * perStep,
       y: (value) => bottom - clamp(level(value), -100, 100) * (bottom - top),
-      ticks: (positive ? logTicks : roundTicks)(unwarp(low), unwarp(high), (bottom - top) / 42),
     };
   }
 
@@ -121,7 +87,7 @@ class Chart {
       svg("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
       svg("text", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, tickText(value)),
     ]);
-    const steps = roundTicks(first, last, (right - left) / 90, 1).map((step) => {
+    const steps = roundTicks(first, last, Math.max((right - left) / 90, 3), 1).map((step) => {
       const anchor = x(step) > right - 12 ? "end" : "middle";
       return svg("text", { x: x(step), y: bottom + 18, "text-anchor": anchor }, tickText(step));
     });
@@ -131,14 +97,21 @@ class Chart {
   #line({ steps, values, smooth, lows, highs, look, dashes, loose, best }) {
     const { x, y } = this.#frame;
     const points = (of) => of.map((value, i) => `${x(steps[i]).toFixed(1)},${y(value).toFixed(1)}`);
-    const dot = (step, value, r, kind) => svg("circle", { class: kind, cx: x(step), cy: y(value), r });
-    const dotted = loose || values.length <= DOTS;
+    const dot = (step, value, r, kind) =>
+      svg("circle", { class: kind, cx: x(step), cy: y(value), r });
+    const room = x(steps.at(-1)) - x(steps[0]) + 10;
+    const dotted = loose || values.length <= Math.min(DOTS, room / 10);
     return svg(
       "g",
       { class: `line ${look}` },
-      lows && svg("polygon", { class: "band", points: points(highs).concat(points(lows).reverse()).join(" ") }),
+      lows &&
+        svg("polygon", {
+          class: "band",
+          points: points(highs).concat(points(lows).reverse()).join(" "),
+        }),
       !lows && smooth && svg("polyline", { class: "raw", points: points(values).join(" ") }),
-      !loose && svg("polyline", { points: points(smooth ?? values).join(" "), "stroke-dasharray": dashes }),
+      !loose &&
+        svg("polyline", { points: points(smooth ?? values).join(" "), "stroke-dasharray": dashes }),
       dotted && values.map((value, i) => dot(steps[i], value, loose ? 3 : 2.5, loose && "hollow")),
       best && dot(best.step, best.score, 6, "ring"),
     );
@@ -153,7 +126,9 @@ class Chart {
       const text = long ? `${mark.text.slice(0, LABEL.letters - 1)}…` : mark.text;
       const width = text.length * LABEL.letter + 10;
       const start = at + width > right ? at - width : at;
-      const row = rows.findIndex((spans) => spans.every(([a, b]) => start > b || start + width < a));
+      const row = rows.findIndex((spans) =>
+        spans.every(([a, b]) => start > b || start + width < a),
+      );
       if (row < 0 || start < left - MARGIN.left) return null;
       rows[row].push([start, start + width]);
       const place = start < at ? { x: at - 6, "text-anchor": "end" } : { x: at + 6 };
@@ -166,9 +141,14 @@ class Chart {
       drawn.add(`${mark.kind} ${at}`);
       const attributes = { class: `mark ${mark.kind}` };
       const minor = mark.kind === "skip" || mark.kind === "command";
-      lines.push(svg("g", { ...attributes, "data-step": mark.step },
-        !minor && svg("line", { x1: at, x2: at, y1: top, y2: bottom }),
-        svg("path", { d: `M${at - 4},${top - 7}h8l-4,7z` })));
+      lines.push(
+        svg(
+          "g",
+          { ...attributes, "data-step": mark.step },
+          !minor && svg("line", { x1: at, x2: at, y1: top, y2: bottom }),
+          svg("path", { d: `M${at - 4},${top - 7}h8l-4,7z` }),
+        ),
+      );
       if (this.#view.labelled && !minor) labels.push(svg("g", attributes, label(mark, at)));
     }
     return svg("g", {}, lines, labels);
@@ -199,7 +179,8 @@ class Chart {
     const { first, last } = this.#view.range;
     const step = clamp(this.#step ?? last, first, last);
     const stride = Math.max((last - first) / (event.shiftKey ? 10 : 100), 1);
-    const zoom = (by) => this.onZoom({ first: step - (step - first) * by, last: step + (last - step) * by });
+    const zoom = (by) =>
+      this.onZoom({ first: step - (step - first) * by, last: step + (last - step) * by });
     const action = {
       ArrowLeft: () => this.#point(Math.max(step - stride, first)),
       ArrowRight: () => this.#point(Math.min(step + stride, last)),
@@ -225,19 +206,44 @@ class Chart {
     const near = marks.filter((mark) => Math.abs(x(mark.step) - x(step)) < 7).slice(0, 5);
     const [from, to] = [x(step), x(this.#anchor ?? step)].sort((a, b) => a - b);
     this.#cursor.replaceChildren(
-      svg("rect", { class: "cursor", x: from, y: top, width: to - from || 0.1, height: bottom - top }),
+      svg("rect", {
+        class: "cursor",
+        x: from,
+        y: top,
+        width: to - from || 0.1,
+        height: bottom - top,
+      }),
       ...found
         .filter(([line, i]) => line.steps[i] >= range.first && line.steps[i] <= range.last)
         .map(([line, i]) =>
-          svg("circle", { class: `spot ${line.look}`, cx: x(line.steps[i]), cy: y(line.values[i]), r: 4 })),
+          svg("circle", {
+            class: `spot ${line.look}`,
+            cx: x(line.steps[i]),
+            cy: y(line.values[i]),
+            r: 4,
+          }),
+        ),
     );
     const row = (look, name, value, remark) =>
-      html("p", {}, html("i", { class: `dot ${look}` }), html("span", {}, name), html("b", {}, value),
-        html("span", { class: "muted" }, remark));
-    const spread = ({ lows, highs }, i) => (lows ? ` (${number(lows[i], 3)} to ${number(highs[i], 3)})` : "");
+      html(
+        "p",
+        {},
+        html("i", { class: `dot ${look}` }),
+        html("span", {}, name),
+        html("b", {}, value),
+        html("span", { class: "muted" }, remark),
+      );
+    const spread = ({ lows, highs }, i) =>
+      lows ? ` (${number(lows[i], 3)} to ${number(highs[i], 3)})` : "";
     this.#tip.replaceChildren(
       ...found.map(([line, i]) =>
-        row(line.look, line.label, number(line.values[i]), `at ${whole(line.steps[i])}${spread(line, i)}`)),
+        row(
+          line.look,
+          line.label,
+          number(line.values[i]),
+          `at ${whole(line.steps[i])}${spread(line, i)}`,
+        ),
+      ),
       ...near.map((mark) => row(mark.kind, mark.text, "", `at ${whole(mark.step)}`)),
     );
     const size = this.#tip.offsetWidth;

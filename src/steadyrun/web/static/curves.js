@@ -4,7 +4,16 @@ const DASHES = [null, "6 4", "2 3", "10 3 2 3"];
 const LAST_CHARTS = /_per_s$|^examples$|^seconds per step$/;
 const NOISELESS = /^lr$|(^|\/)(examples|share)$/;
 // Where labels compete for room, the earlier kind wins.
-const MARK_ORDER = ["change", "rollback", "rewind", "trouble", "restart", "best", "skip", "command"];
+const MARK_ORDER = [
+  "change",
+  "rollback",
+  "rewind",
+  "trouble",
+  "restart",
+  "best",
+  "skip",
+  "command",
+];
 
 /** `loss`, `val/loss` and `task/a/loss` belong together. */
 const chartOf = (name) => (name.startsWith("time/") ? "seconds per step" : name.split("/").pop());
@@ -16,7 +25,7 @@ function smoothed(values, weight) {
 }
 
 function marksOf({ marks, status: { best } }) {
-  const crown = best ? [{ step: best.step, kind: "best", text: `best ${number(best.score, 4)}` }] : [];
+  const crown = best ? [{ step: best.step, kind: "best", text: `best ${number(best.score)}` }] : [];
   return [...marks, ...crown]
     .filter((mark) => !mark.undone && MARK_ORDER.includes(mark.kind))
     .sort((a, b) => MARK_ORDER.indexOf(a.kind) - MARK_ORDER.indexOf(b.kind));
@@ -84,12 +93,18 @@ class Curves {
     });
     for (const [title, lines] of groups) {
       // The training value first, so that it has the same colour in every chart.
-      const names = [...new Set(lines.map((line) => line.name))].sort((a, b) => (b === title) - (a === title));
+      const names = [...new Set(lines.map((line) => line.name))].sort(
+        (a, b) => (b === title) - (a === title),
+      );
       lines.sort((a, b) => a.run - b.run || names.indexOf(a.name) - names.indexOf(b.name));
       for (const line of lines) {
         const { name, status } = this.#runs[line.run];
         const place = names.indexOf(line.name);
-        const parts = [several && name, (!several || names.length > 1) && line.name, line.loose && "report"];
+        const parts = [
+          several && name,
+          (!several || names.length > 1) && line.name,
+          line.loose && "report",
+        ];
         line.label = parts.filter(Boolean).join(" · ");
         line.look = colour(several ? line.run : place);
         line.dashes = several ? DASHES[place % DASHES.length] : null;
@@ -114,8 +129,12 @@ class Curves {
     for (const [title, chart] of this.#charts) {
       const lines = groups.get(title);
       const keys = lines.length > 1 || lines[0].label !== title ? lines : [];
-      show(chart.legend, keys.map((line) => [line.label, line.look, line.dashes]), () =>
-        keys.map((line) => this.#toggle(title, line)));
+      show(
+        chart.legend,
+        keys.map((line) => [line.label, line.look, line.dashes]),
+        () => keys.map((line) => this.#toggle(title, line)),
+      );
+      chart.element.classList.toggle("wide", lines.length > 2 * this.#runs.length);
       const shown = lines.filter((line) => !this.#hidden.has(`${title}\n${line.label}`));
       chart.draw({ ...view, lines: shown, labelled: chart.element.parentNode.id === "overview" });
     }
@@ -125,7 +144,8 @@ class Curves {
   #arrange(titles) {
     if (JSON.stringify(titles) === JSON.stringify([...this.#charts.keys()])) return;
     for (const chart of this.#charts.values()) chart.element.remove();
-    const chartFor = (title) => this.#charts.get(title) ?? new Chart(title, (range) => this.#setZoom(range));
+    const chartFor = (title) =>
+      this.#charts.get(title) ?? new Chart(title, (range) => this.#setZoom(range));
     this.#charts = new Map(titles.map((title) => [title, chartFor(title)]));
     [...this.#charts.values()].forEach(({ element }, index) => {
       element.classList.toggle("card", index > 0);
@@ -145,6 +165,11 @@ class Curves {
       ? svg("circle", { class: "hollow", cx: 8, cy: 4, r: 3 })
       : svg("polyline", { points: "0,4 16,4", "stroke-dasharray": dashes });
     const swatch = svg("svg", { class: `line ${look}`, viewBox: "0 0 16 8" }, stroke);
-    return html("button", { "aria-pressed": String(!this.#hidden.has(key)), onclick }, swatch, label);
+    return html(
+      "button",
+      { "aria-pressed": String(!this.#hidden.has(key)), onclick },
+      swatch,
+      label,
+    );
   }
 }

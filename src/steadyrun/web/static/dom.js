@@ -28,7 +28,10 @@ function show(element, data, build) {
 }
 
 const whole = (value) => Math.round(value).toLocaleString("en-US");
-const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 7 });
+const compact = new Intl.NumberFormat("en-US", {
+  notation: "compact",
+  maximumSignificantDigits: 7,
+});
 
 function number(value, digits = 5) {
   if (!present(value)) return "–";

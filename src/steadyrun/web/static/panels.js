@@ -12,7 +12,7 @@ function runFacts({ step, steps, loss, lr, seconds_left: left, alive, best, save
     html("div", {}, html("dt", {}, name), html("dd", {}, value, html("small", {}, remark)));
   const age = saved && duration(Math.max(source.now() - saved.time, 0));
   return [
-    fact("Step", whole(step), steps && `of ${whole(steps)}`),
+    fact("Step", whole(step), steps && `of ${steps % 1e5 ? whole(steps) : compact.format(steps)}`),
     fact("Loss", number(loss)),
     fact(`Best ${best?.metric ?? "score"}`, number(best?.score), best && `at ${whole(best.step)}`),
     fact("Learning rate", number(lr, 3)),
@@ -24,13 +24,27 @@ function runFacts({ step, steps, loss, lr, seconds_left: left, alive, best, save
 function showRuns(runs, chosen, choose) {
   const several = runs.length > 1;
   const card = ({ name }, index) => {
-    const radio = { type: "radio", name: "run", checked: index === chosen, onchange: () => choose(index) };
+    const radio = {
+      type: "radio",
+      name: "run",
+      checked: index === chosen,
+      onchange: () => choose(index),
+    };
     const title = several ? html("label", {}, html("input", radio), name) : name;
-    return html("article", { class: `card run ${colour(index)}` },
+    return html(
+      "article",
+      { class: `card run ${colour(index)}` },
       html("div", { class: "identity" }, html("h2", {}, title), html("span")),
-      html("dl"), html("ul"), html("progress", { "aria-label": "Progress" }));
+      html("dl"),
+      html("ul"),
+      html("progress", { "aria-label": "Progress" }),
+    );
   };
-  show($("#runs"), runs.map((run) => run.name), () => runs.map(card));
+  show(
+    $("#runs"),
+    runs.map((run) => run.name),
+    () => runs.map(card),
+  );
   runs.forEach(({ status, problems, loaded }, index) => {
     const part = (selector) => $("#runs").children[index].querySelector(selector);
     part("span").className = `state ${status.state}`;
@@ -50,25 +64,43 @@ function showRuns(runs, chosen, choose) {
 
 function showList(list, items, none, build) {
   show(list, items, () =>
-    items.length ? items.map(build).reverse() : [html("li", { class: "empty" }, none)]);
+    items.length ? items.map(build).reverse() : [html("li", { class: "empty" }, none)],
+  );
 }
 
 function showHistory({ marks }) {
-  showList($("#history"), marks, "No commands or restarts so far.", (mark) =>
-    html("li", { title: new Date(mark.time).toLocaleString() },
+  const ordered = [...marks].sort((a, b) => a.step - b.step);
+  showList($("#history"), ordered, "No commands or restarts so far.", (mark) =>
+    html(
+      "li",
+      { title: new Date(mark.time).toLocaleString() },
       html("b", {}, whole(mark.step)),
       html("i", { class: `dot ${mark.kind}` }),
-      html(mark.undone ? "del" : "span", {}, mark.text)));
+      html(mark.undone ? "del" : "span", {}, mark.text),
+    ),
+  );
 }
 
 function showCheckpoints({ checkpoints, status }, rewind) {
-  const rows = checkpoints.map((row) => ({ ...row, open: embedded.live && status.alive && row.resumable }));
+  const rows = checkpoints.map((row) => ({
+    ...row,
+    open: embedded.live && status.alive && row.resumable,
+  }));
   showList($("#checkpoints"), rows, "None yet.", ({ step, size, best, resumable, open }) =>
-    html("li", {},
+    html(
+      "li",
+      {},
       html("b", {}, whole(step)),
       html("span", { class: "muted" }, size, !resumable && ", weights alone"),
       best && html("span", { class: "state best" }, "best"),
-      open && html("button", { "aria-label": `Rewind to step ${step}`, onclick: () => rewind(step) }, "Rewind")));
+      open &&
+        html(
+          "button",
+          { "aria-label": `Rewind to step ${step}`, onclick: () => rewind(step) },
+          "Rewind",
+        ),
+    ),
+  );
 }
 
 function showSettings({ notes, settings, model, environment }) {
@@ -77,8 +109,9 @@ function showSettings({ notes, settings, model, environment }) {
     show(list, values, () =>
       Object.entries(values)
         .filter(([, value]) => value !== null)
-        .flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, spelled(value))]));
-  pairs($("#settings"), settings);
+        .flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, spelled(value))]),
+    );
+  pairs($("#settings"), { ...settings, notes: null });
   pairs($("#environment"), { ...model, ...environment });
   $("#notes").hidden = !notes;
   show($("#notes p"), notes, () => [notes]);
@@ -112,8 +145,13 @@ class Samples {
     show($("#sample-texts"), wanted, () =>
       records.flatMap(({ prompt, text, copied }) => [
         html("p", { class: "text sample", tabindex: 0 }, html("b", {}, prompt), String(text)),
-        copied?.tokens > 0 && html("p", { class: "muted copied", title: copied.text },
-          `Longest span copied from the training text: ${copied.tokens} token${copied.tokens > 1 ? "s" : ""}`),
-      ]));
+        copied?.tokens > 0 &&
+          html(
+            "p",
+            { class: "muted copied", title: copied.text },
+            `Longest span copied from the training text: ${copied.tokens} token${copied.tokens > 1 ? "s" : ""}`,
+          ),
+      ]),
+    );
   }
 }

@@ -14,9 +14,15 @@ class Steering {
         action(event.target.elements);
       };
     };
-    submit("#set", ({ setting, value }) => this.#send(["set", `${setting.value}=${value.value.trim()}`]));
-    submit("#sample", ({ prompt }) => this.#send(prompt.value ? ["sample", `prompt=${prompt.value}`] : ["sample"]));
-    submit("#other", ({ words, at }) => this.#send(words.value.trim().split(/\s+/), at.value ? at.valueAsNumber : null));
+    submit("#set", ({ setting, value }) =>
+      this.#send(["set", `${setting.value}=${value.value.trim()}`]),
+    );
+    submit("#sample", ({ prompt }) =>
+      this.#send(prompt.value ? ["sample", `prompt=${prompt.value}`] : ["sample"]),
+    );
+    submit("#other", ({ words, at }) =>
+      this.#send(words.value.trim().split(/\s+/), at.value ? at.valueAsNumber : null),
+    );
     $("#set select").onchange = () => {
       $("#set input").value = "";
       this.#describeSetting();
@@ -58,7 +64,8 @@ class Steering {
   async #send(words, at = null) {
     const key = JSON.stringify([this.#index, words, at]);
     if (this.#waiting.has(key)) return;
-    const say = (kind, text) => Object.assign($("#answer"), { className: `text ${kind}`, textContent: text });
+    const say = (kind, text) =>
+      Object.assign($("#answer"), { className: `text ${kind}`, textContent: text });
     const command = words[0] === "sample" ? "sample" : words.join(" ");
     this.#waiting.add(key);
     say("waiting", `Waiting for the answer to ${command}…`);
