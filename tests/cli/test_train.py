@@ -172,7 +172,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     shown = b""
     with subprocess.Popen(command, stderr=theirs, env=environment, cwd=ROOT) as trainer:
         os.close(theirs)
-        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
             while piece := terminal.read(4096):
                 shown += piece
     assert trainer.returncode == 0

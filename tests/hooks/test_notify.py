@@ -46,8 +46,8 @@ def mailbox(listener):
     server.stop()
 
 
-def text(message, form="plain"):
-    return message.get_body(form).get_content()
+def text(message):
+    return message.get_body(["plain"]).get_content()
 
 
 def test_a_best_is_told_once_per_gap_and_the_end_comes_with_its_picture(tmp_path, mailbox):
@@ -75,7 +75,8 @@ def test_trouble_and_failure_are_told_as_text(tmp_path, mailbox):
         toy.run(tmp_path, steps=9, tasks=task, hooks=hooks).fit()
     [trouble], [failure] = mailbox.about("trouble"), mailbox.about("failed")
     assert "Step 1 was skipped" in text(trouble)
-    assert "&lt;script&gt;" in text(failure, "html")
+    assert "RuntimeError: <script>alert(1)</script>" in text(failure)
+    assert "text/html" not in [part.get_content_type() for part in failure.walk()]
 
 
 @pytest.mark.parametrize("hangs", [True, False])

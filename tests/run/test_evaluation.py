@@ -120,7 +120,8 @@ def test_the_average_follows_its_formula_and_is_what_is_scored_and_kept(tmp_path
     assert torch.equal(raw, model[0].weight)
     assert not torch.allclose(raw, mean)
 
-    assert sr.load_weights(tmp_path, fresh := toy.model(seed=3)).which == "best"
+    fresh = toy.model(seed=3)
+    assert sr.load_weights(tmp_path, fresh).which == "best"
     score = sr.evaluate(fresh, sr.Eval(VAL, toy.loss, batch_size=10))["loss"]
     assert score == result.best_score
 

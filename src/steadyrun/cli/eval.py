@@ -29,6 +29,8 @@ def execute(args: argparse.Namespace) -> None:
     machine.apply()
     if args.each and not args.follow:
         raise BadInput("--each goes with --follow.")
+    if args.follow and getattr(args.settings, "quantize", None):
+        raise BadInput("A quantised model cannot take new checkpoints. Leave out --quantize.")
     if args.follow:
         target = _await_checkpoint(target)
     scoring: Scoring = choices.recipe_module(args.recipe, "use").scoring(

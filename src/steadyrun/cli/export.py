@@ -14,6 +14,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_target(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="of a LoRA run: the adapter alone")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the code that comes with the model"
+    )
     flags.add_json(parser)
 
 
@@ -22,10 +25,10 @@ def execute(args: argparse.Namespace) -> None:
     files.check_unused(out)
     by_script = target.is_run and "recipe" not in sr.read_settings(target.name)
     recipe = None if by_script else recognise.recipe_of(target)
-    if args.adapter and recipe != "lm":
-        raise BadInput("--adapter is for a language model that was trained with --lora.")
+    options = {name: True for name in ("adapter", "trust_remote_code") if getattr(args, name)}
+    if options and recipe != "lm":
+        raise BadInput("--adapter and --trust-remote-code are for a language model.")
     if recipe:
-        options = {"adapter": True} if args.adapter else {}
         choices.recipe_module(recipe, "use").export(target, out, **options)
     else:
         _export_tensors(target, out)

@@ -49,7 +49,7 @@ def add_settings(
         shown = declared.default not in (None, (), "") and declared.name not in silent_defaults
         help = declared.help + (f" (default: {declared.default})" if shown else "")
         section.add_argument(
-            declared.flag, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **_how(declared)
+            declared.flag, default=argparse.SUPPRESS, help=help.replace("%", "%%"), **how(declared)
         )
 
 
@@ -105,7 +105,8 @@ def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _how(declared: Declaration) -> dict[str, Any]:
+def how(declared: Declaration) -> dict[str, Any]:
+    """The options of `add_argument` that follow from a setting's type."""
     kinds = [kind for kind in options(declared.type) if kind is not type(None)]
     if kinds == [bool]:
         return {"action": argparse.BooleanOptionalAction}

@@ -94,7 +94,7 @@ class Notify:
             delivered = self._targets.notify(
                 title=" ".join(console.printable(f"{run.folder.name}: {kind}").split()),
                 body=console.printable(body),
-                body_format=self._apprise.NotifyFormat.TEXT,  # so that it is escaped for HTML
+                body_format=self._apprise.NotifyFormat.TEXT,  # never markup
                 attach=str(picture) if picture else None,
             )
             if not delivered:

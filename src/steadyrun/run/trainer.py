@@ -1,8 +1,6 @@
 """One start of a run: its parts, and what they share."""
 
 import contextlib
-import pdb
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -16,7 +14,7 @@ from steadyrun.control.status import Status
 from steadyrun.control.watcher import Watcher
 from steadyrun.data.source import own_batch_size
 from steadyrun.folder import new_id
-from steadyrun.run import recovery, state
+from steadyrun.run import debugger, recovery, state
 from steadyrun.run.average import Average
 from steadyrun.run.best import Best
 from steadyrun.run.evaluation import DEFAULT_BATCH_SIZE, in_eval_mode
@@ -172,10 +170,8 @@ class Trainer:
         return f"{self.token}-{self._ids}"
 
     def debug(self) -> None:
-        console.say("Debugger: `run` and `model` are at hand; `c` goes on training.")
-        run, model = self.handle, self.setup.model  # noqa: F841
         with self.log.display.hidden():
-            pdb.Pdb(nosigint=True).set_trace(sys._getframe())
+            debugger.enter(self.handle)
 
     def status(self) -> Status:
         """Called from the watcher's thread too, so it only reads."""

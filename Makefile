@@ -1,0 +1,43 @@
+# Each target sets up what it needs. TEXT=file gives the demo your own text, and DATA=folder gives
+# the benchmarks theirs.
+PYTHON ?= python3
+DATA ?= ../shared/data
+BIN := .venv/bin
+
+.PHONY: demo test quick lint bench test-xla
+
+demo: .venv/.base
+	$(BIN)/python scripts/demo.py
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+quick: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/all.py "$(DATA)"
+
+# torch_xla needs its own torch, so it gets its own environment: about 7 GB.
+test-xla: .venv-xla/.installed
+	PJRT_DEVICE=CPU .venv-xla/bin/python -m pytest -q tests/devices -m xla
+
+.venv/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-xla/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install -q --no-compile -e '.[tpu]' pytest pytest-timeout
+	touch $@
