@@ -1,6 +1,6 @@
 import pytest
 
-from steadyrun.recipes.lm import cache
+from steadyrun.recipes import cache
 from tests.recipes.lm.corpora import save
 from tests.recipes.lm.vocabularies import prose, tokenizer_of
 from tests.support import assert_identical, cli

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from steadyrun.errors import BadInput, Error
-from steadyrun.recipes.lm import cache, cutting, token_file, tokenising
+from steadyrun.recipes import cache
+from steadyrun.recipes.lm import cutting, token_file, tokenising
 from steadyrun.recipes.lm.source import Source, named_tokenizer
 from steadyrun.recipes.reading import Reading
 from tests.recipes.lm.corpora import save, tokens_of

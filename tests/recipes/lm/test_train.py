@@ -7,7 +7,8 @@ import time
 import pytest
 import torch
 
-from steadyrun.recipes.lm import cache, train
+from steadyrun.recipes import cache
+from steadyrun.recipes.lm import train
 from steadyrun.recipes.lm.copying import longest_copied
 from steadyrun.recipes.lm.loading import load_tokenizer
 from tests.recipes.lm.corpora import save

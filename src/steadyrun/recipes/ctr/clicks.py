@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 
 from steadyrun import console, files, seeds
 from steadyrun.errors import BadInput, Error
-from steadyrun.recipes import reading
+from steadyrun.recipes import cache, reading
 from steadyrun.recipes.ctr.columns import Columns, Records, read_records
 from steadyrun.recipes.ctr.settings import Format
-from steadyrun.recipes.lm import cache
 from steadyrun.settings import pick
 
 _VERSION = 1  # raise it when a cell gets another meaning

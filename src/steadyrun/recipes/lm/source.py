@@ -14,8 +14,8 @@ import numpy as np
 
 from steadyrun import console, files
 from steadyrun.errors import BadInput
-from steadyrun.recipes import reading
-from steadyrun.recipes.lm import cache, cutting, token_file, tokenising
+from steadyrun.recipes import cache, reading
+from steadyrun.recipes.lm import cutting, token_file, tokenising
 from steadyrun.recipes.lm.token_file import TokenFile, is_token_file
 from steadyrun.recipes.lm.tokenizer import Tokenizer, character_tokenizer, tokenizer_from_files
 from steadyrun.recipes.reading import Document, Documents, Part, Reading
