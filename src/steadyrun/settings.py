@@ -44,7 +44,8 @@ def setting(
     metavar: str | None = None,
 ) -> T:
     """A dataclass field. The bounds apply to numbers; `check` raises `ValueError` for the rest."""
-    bounds = dict(zip(_BOUNDS, (least, above, most, below), strict=True))
+    limits = zip(_BOUNDS, (least, above, most, below), strict=True)
+    bounds = {words: bound for words, bound in limits if bound is not None}
     metadata = {"help": help, "bounds": bounds, "check": check, "metavar": metavar}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -63,7 +64,7 @@ class Declaration:
     type: Any
     default: Any
     help: str
-    bounds: Mapping[str, float | None]
+    bounds: Mapping[str, float]
     check: Callable[[Any], object] | None
     metavar: str | None
 
@@ -76,8 +77,7 @@ class Declaration:
         try:
             value = convert(raw, self.type)
             for words, bound in self.bounds.items():
-                bounded = bound is not None and isinstance(value, int | float)
-                if bounded and not _BOUNDS[words](value, bound):
+                if isinstance(value, int | float) and not _BOUNDS[words](value, bound):
                     raise ValueError(f"expected a number {words} {bound:g}")
             if self.check and value is not None:
                 self.check(value)
@@ -86,8 +86,12 @@ class Declaration:
         return value
 
 
-@functools.cache
 def declarations(group: type) -> dict[str, Declaration]:
+    return _declarations(group)
+
+
+@functools.cache
+def _declarations(group: type) -> dict[str, Declaration]:
     hints = typing.get_type_hints(group)
     return {
         field.name: Declaration(field.name, hints[field.name], field.default, **field.metadata)

@@ -34,7 +34,7 @@ def assemble(
     seed_generators(key(chosen.get("seed", 0), "model"))
     known = {name: chosen[name] for name in settings.declarations(sr.Config) if name in chosen}
     request = Request(chosen["data"], settings.pick(Common, chosen), known, device, _assets(folder))
-    own = settings.pick(choices.groups(recipe)[recipe], chosen)
+    own: Any = settings.pick(choices.groups(recipe)[recipe], chosen)
     job: Job = choices.recipe_module(recipe, "train").prepare(request, own)
 
     values = _filled(chosen, job.defaults)
@@ -56,6 +56,7 @@ def assemble(
             notes=common.notes,
             settings={"recipe": recipe, **choices.recordable(values)},
             identity={"recipe": recipe, **job.identity},
+            machine=job.machine,
             assets=job.assets,
         ),
         save_frozen=job.save_frozen,

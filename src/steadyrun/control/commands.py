@@ -70,7 +70,8 @@ def standing(entries: Iterable[Entry]) -> list[Due]:
             command = Command.of(entry)
             kept = overridden(kept, command, step)
             if entry["lasting"] or command.at is not None:
-                kept.append(Due(step, command, entry.get("received", step), entry["lasting"]))
+                received = step if command.at is None else entry["received"]
+                kept.append(Due(step, command, received, entry["lasting"]))
         elif kind in ("done", "refused"):
             kept = [due for due in kept if due.command.id != entry["command"]]
         elif kind == "rollback":

@@ -123,8 +123,8 @@ class _Examples:
             return (self._collate or batches.stack)(examples)
         rows = torch.from_numpy(indices if self.rows is None else self.rows[indices])
         if isinstance(self.tensors, torch.Tensor):
-            return self.tensors[rows]
-        return [tensor[rows] for tensor in self.tensors]
+            return _gather(self.tensors, rows)
+        return [_gather(tensor, rows) for tensor in self.tensors]
 
     def read(self, position: int, indices: np.ndarray) -> Any:
         rows = (indices if self.rows is None else self.rows[indices]).tolist()
@@ -136,6 +136,10 @@ class _Examples:
             seed_generators(key(self._seed, self._name, position + offset))
             examples.append(self._base[row])
         return examples
+
+
+def _gather(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
 
 
 class _Pool:

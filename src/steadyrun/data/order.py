@@ -33,7 +33,7 @@ def weighted(weights: np.ndarray, seed: int, name: str) -> Order:
 
     def order(positions: np.ndarray) -> np.ndarray:
         bits = _mix(positions.astype(np.uint64) ^ np.uint64(key(seed, name)))
-        return np.searchsorted(edges, (bits >> 11) / 2**53 * edges[-1], side="right")
+        return np.asarray(np.searchsorted(edges, (bits >> 11) / 2**53 * edges[-1], side="right"))
 
     return order
 

@@ -56,8 +56,8 @@ class Remote:
     def check(self, folder: Folder) -> dict[str, int]:
         """The listing, after refusing a mirror that is not this run's to write."""
         if "file" in self._fs.protocol:
-            mine, there = folder.path.resolve(), Path(self._root).resolve()
-            if mine.is_relative_to(there) or there.is_relative_to(mine):
+            here, there = folder.path.resolve(), Path(self._root).resolve()
+            if here.is_relative_to(there) or there.is_relative_to(here):
                 raise BadInput(f"The mirror {self.name} overlaps the run. Name another place.")
         listing = self.listing()
         visible = [name for name in listing if not posixpath.basename(name).startswith(".")]

@@ -74,6 +74,8 @@ class Job:
     # Small files that, with the weights, rebuild the model: vocabulary, architecture, labels.
     assets: Mapping[str, bytes]
     hooks: Mapping[str, sr.Hook] = field(default_factory=dict)
+    # Choices made for this machine, on which rounding depends.
+    machine: Mapping[str, Any] = field(default_factory=dict)
     # Words that --freeze accepts, and the patterns that they stand for.
     freeze_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # Replaces the stock optimizer: (model, name, lr, weight_decay) -> one, or a dict of them.

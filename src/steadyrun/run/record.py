@@ -63,7 +63,7 @@ def differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def environment(world: World, plan: Plan) -> dict[str, Any]:
+def environment(setup: Setup, world: World, plan: Plan) -> dict[str, Any]:
     """What the last bits of the results depend on."""
     config, device = plan.config, world.device
     on_cuda = device.type == "cuda"
@@ -81,6 +81,7 @@ def environment(world: World, plan: Plan) -> dict[str, Any]:
         "precision": config.precision,
         "compile": config.compile,
         "deterministic": config.deterministic,
+        **setup.about.machine,
     }
 
 

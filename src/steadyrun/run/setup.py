@@ -20,6 +20,7 @@ class About:
     notes: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)  # added to settings.toml
     identity: Mapping[str, Any] = field(default_factory=dict)  # JSON that must not change
+    machine: Mapping[str, Any] = field(default_factory=dict)  # JSON that rounding depends on
     assets: Mapping[str, bytes] = field(default_factory=dict)  # small files kept in assets/
 
 

@@ -58,7 +58,7 @@ def start(trainer: Trainer) -> None:
         weights.check_external(setup.model, found.manifest, setup.folder)
     trainer.build(previous if found.manifest else None)
     identity["optimizer"] = trainer.optimizers.describe()
-    given, environment = trainer.plan.recorded(), record.environment(world, trainer.plan)
+    given, environment = trainer.plan.recorded(), record.environment(setup, world, trainer.plan)
 
     changed = _differences(journal, identity, misfit) if found.manifest else []
     if changed and not false_start:

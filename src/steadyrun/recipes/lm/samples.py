@@ -39,7 +39,7 @@ class Sampler:
 
     def __call__(self, run: sr.Run, event: sr.events.Event) -> None:
         if isinstance(event, sr.events.Start):
-            run.command(self._commanded, name="sample")
+            run.command(self._commanded, name="sample", lasting=False)
         if self._every == "never":
             return
         self._owed = self._owed or isinstance(event, sr.events.Step)

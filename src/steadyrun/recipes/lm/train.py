@@ -14,7 +14,7 @@ from steadyrun import console
 from steadyrun.errors import BadInput
 from steadyrun.recipes import hub
 from steadyrun.recipes.job import Job, Request
-from steadyrun.recipes.lm import defaults, loading
+from steadyrun.recipes.lm import defaults, kernels, loading
 from steadyrun.recipes.lm.corpus import ASSET, VAL, Corpus, Sources
 from steadyrun.recipes.lm.model import LanguageModel
 from steadyrun.recipes.lm.pretrained import full_name
@@ -82,6 +82,7 @@ def prepare(request: Request, settings: Train) -> Job:
         identity=loaded.identity | identity,
         assets={ASSET: corpus.asset} | loaded.assets,
         hooks={"sample": sr.reporting(sampler)},
+        machine={"training kernel": kernels.training_kernel()},
         freeze_names=loaded.freeze_names,
         save_frozen=loaded.save_frozen,
     )
