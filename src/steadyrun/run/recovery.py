@@ -55,11 +55,17 @@ def recover(folder: Folder, journal: Journal, world: World) -> Recovery:
         checked.update(manifest.files)
         return not manifest.files.keys() & found.damage.keys()
 
+    def best_of(manifest: Manifest) -> Manifest | None:
+        best = shelf.find("best", manifest.best)
+        return best if best and is_whole(best) else None
+
     surviving = (m for m in reversed(shelf.states()) if m.name not in found.abandoned)
-    found.manifest = next(filter(is_whole, surviving), None)
-    if found.manifest:
-        best = shelf.find("best", found.manifest.best)
-        found.best = best if best and is_whole(best) else None
+    if newest := next(filter(is_whole, surviving), None):
+        found.manifest, found.best = newest, best_of(newest)
+        # Lost best weights are made again if that takes no more than going one checkpoint back.
+        older = next(surviving, None)
+        if not found.best and older and older.step < (newest.best or 0) and is_whole(older):
+            found.manifest, found.best = older, best_of(older)
     elif found.damage or shelf.states() or _has_trained(journal):
         details = "".join(f"\n  {problem}" for problem in found.damage.values())
         raise Damaged(

@@ -135,13 +135,13 @@ def _changed_rows(
     differs = np.concatenate([(new[span] != base[span]).any(axis=1) for span in spans])
     if previous and old:
         for file, key in old.patches:  # a row's last patch has the last word
-            rows = previous.get(file, key + ROWS).numpy()
-            differs[rows] = (new[rows] != as_rows(previous.get(file, key))).any(axis=1)
+            rows = previous.peek(file, key + ROWS).numpy()
+            differs[rows] = (new[rows] != as_rows(previous.peek(file, key))).any(axis=1)
     rows = np.flatnonzero(differs)
     return rows if len(rows) <= len(new) // 2 else None
 
 
 def _base_rows(tensor: torch.Tensor, old: Piece | None, previous: Reader | None) -> np.ndarray:
     if previous and old and old.base:
-        return as_rows(previous.get(*old.base))
+        return as_rows(previous.peek(*old.base))
     return np.broadcast_to(np.uint8(0), tensor.shape)

@@ -49,13 +49,18 @@ class Reader:
             shape = (piece.stop - piece.start, *stored.shape[1:])
             tensor = torch.zeros(shape, dtype=DTYPES[stored.dtype])
         else:
-            tensor = self.get(*piece.base)
+            tensor = self._get(*piece.base)
             tensor = tensor.clone() if piece.patches else tensor
         for file, key in piece.patches:
-            as_rows(tensor)[self.get(file, key + ROWS).numpy()] = as_rows(self.get(file, key))
+            as_rows(tensor)[self._get(file, key + ROWS).numpy()] = as_rows(self._get(file, key))
         return tensor
 
-    def get(self, file: str, key: str) -> torch.Tensor:
+    def peek(self, file: str, key: str) -> torch.Tensor:
+        """A view of one entry of a file. The pages read through it are let go when it is."""
+        tensor: torch.Tensor = safe_open(self._path / file, framework="pt").get_tensor(key)
+        return tensor
+
+    def _get(self, file: str, key: str) -> torch.Tensor:
         if file not in self._open:
             self._open[file] = safe_open(self._path / file, framework="pt")
         tensor: torch.Tensor = self._open[file].get_tensor(key)

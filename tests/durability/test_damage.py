@@ -1,0 +1,280 @@
+import errno
+import json
+import os
+import random
+import shutil
+import tarfile
+
+import pytest
+
+import steadyrun as sr
+from steadyrun import files
+from steadyrun.store import metrics
+from tests import toy
+from tests.durability import disk
+from tests.support import assert_identical, cli, curve, journal, saved_bytes
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = {"steps": 9, "save_every": 2, "eval_every": 3, "ema": 0.9}
+NEWEST = "checkpoints/step-00000008.json"
+
+
+def fit(folder, **options):
+    about = sr.About(assets={"vocabulary.txt": b"a b c"})
+    return toy.run(folder, evals=toy.val(), about=about, **SETTINGS | options).fit()
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    fit(folder := tmp_path_factory.mktemp("whole"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    """A run with checkpoints at steps 0, 6 and 8, and the best weights at 6."""
+    with pytest.raises(toy.Crash):
+        fit(folder := tmp_path_factory.mktemp("killed"), crash_at=9)
+    return folder
+
+
+@pytest.fixture
+def run(tmp_path, killed):
+    return shutil.copytree(killed, tmp_path / "run")
+
+
+def files_of(run, step):
+    listing = cli("checkpoints", run, "--json").json
+    return next(row["files"] for row in listing if row["step"] == step)
+
+
+def resumed_from(run):
+    return journal(run, "start")[-1]["step"]
+
+
+def reseal(path, change):
+    change(record := files.unseal(path.read_bytes()))
+    path.write_bytes(files.seal(record))
+
+
+@pytest.mark.parametrize("kind", disk.DAMAGE)
+def test_damage_to_the_newest_checkpoint_is_named_set_aside_and_made_good(
+    tmp_path, killed, whole, kind, capsys
+):
+    names = files_of(killed, 8)
+    assert len(names) == 4
+    for number, name in enumerate(names):
+        run = shutil.copytree(killed, tmp_path / str(number))
+        disk.DAMAGE[kind](run / name)
+        assert name in cli("checkpoints", run, "--verify", status=1).err
+        fit(run)
+        assert name in capsys.readouterr().err
+        assert resumed_from(run) == 6
+        assert (run / "aside/damaged" / (run / name).name).exists() == (kind != "delete")
+        assert_identical(run, whole)
+        cli("checkpoints", run, "--verify")
+
+
+@pytest.mark.parametrize("kind", disk.DAMAGE)
+def test_damage_to_any_other_file_leaves_the_weights_identical(tmp_path, killed, whole, kind):
+    others = {name for name, content in disk.contents(killed).items() if content}
+    others -= {*files_of(killed, 8), "journal.jsonl"}
+    assert {"run.json", "settings.toml", "metrics.jsonl", "checkpoints/index.json"} < others
+    for number, name in enumerate(sorted(others)):
+        run = shutil.copytree(killed, tmp_path / str(number))
+        disk.DAMAGE[kind](run / name)
+        if name.startswith(("checkpoints/", "assets/", "run.json")):
+            assert name in cli("checkpoints", run, "--verify", status=1).err
+        fit(run)
+        assert resumed_from(run) == 8, name
+        assert saved_bytes(run) == saved_bytes(whole), name
+        if name == "metrics.jsonl":  # its damaged rows are lost, and the rest goes on
+            assert [row["step"] for row in metrics.read(run / name)][-2:] == [8, 9]
+        else:
+            assert curve(run) == curve(whole), name
+        assert sr.read_assets(run) == sr.read_assets(whole)
+        assert sr.read_settings(run) == sr.read_settings(whole)
+
+
+def test_best_weights_lost_since_the_checkpoint_before_are_made_again(tmp_path):
+    fit(tmp_path, steps=8)
+    expected = sr.load_weights(tmp_path, which="best")
+    disk.flip(tmp_path / "checkpoints/best-00000008.json")
+    fit(tmp_path, steps=8)
+    again = sr.load_weights(tmp_path, which="best")
+    assert (resumed_from(tmp_path), again.step) == (6, 8)
+    assert all(tensor.equal(again.tensors[name]) for name, tensor in expected.tensors.items())
+
+
+def test_older_lost_best_weights_are_named_and_worse_ones_do_not_stand_in(run, capsys):
+    (run / "checkpoints/best-00000006.json").unlink()
+    assert sr.load_weights(run).which == "latest"
+    fit(run)
+    assert "best weights, of step 6, are lost" in capsys.readouterr().err
+    assert sr.load_weights(run, which="best").step == 9
+
+
+@pytest.mark.parametrize("tail", [b'{"step": 9, "lo', b"\0" * 70, b"\0\0\0 1}\n"])
+@pytest.mark.parametrize("name", ["journal.jsonl", "metrics.jsonl"])
+def test_a_torn_last_line_is_borne_and_mended(run, whole, name, tail):
+    with (run / name).open("ab") as file:
+        file.write(tail)
+    fit(run)
+    assert journal(run)[-1]["state"] == "finished"
+    assert_identical(run, whole)
+
+
+def test_a_damaged_line_of_the_journal_stops_the_run_until_it_is_deleted(run, whole):
+    lines = (path := run / "journal.jsonl").read_bytes().splitlines()
+    disk.flip(path, at=len(lines[0]) + 20)
+    before = disk.contents(run)
+    with pytest.raises(sr.Damaged, match=r"Line 2 of .*journal"):
+        fit(run)
+    assert disk.contents(run) == before
+    assert "Line 2" in cli("checkpoints", run, "--verify", status=1).err
+    path.write_bytes(b"\r\n".join([lines[0], *lines[2:]]))  # as an editor may leave it
+    fit(run)
+    assert_identical(run, whole)
+
+
+@pytest.mark.parametrize("kind", ["truncate", "delete"])
+def test_a_journal_that_lost_entries_is_named(run, whole, kind, capsys):
+    disk.DAMAGE[kind](run / "journal.jsonl")
+    fit(run)
+    assert "journal.jsonl" in capsys.readouterr().err
+    assert_identical(run, whole)
+
+
+LOSSES = {
+    "tensors flipped": lambda folder: [disk.flip(p) for p in folder.glob("*.safetensors")],
+    "manifests deleted": lambda folder: [p.unlink() for p in folder.glob("*-*.json")],
+    "all deleted": shutil.rmtree,
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_with_none_whole_the_run_stops_and_never_starts_afresh(run, loss):
+    LOSSES[loss](run / "checkpoints")
+    before = disk.contents(run)
+    with pytest.raises(sr.Damaged, match="none of them is whole"):
+        fit(run)
+    assert disk.contents(run) == before
+    cli("checkpoints", run, "--verify", status=1)
+
+
+@pytest.mark.parametrize("name", ["../../{}", "{root}/{}"])
+def test_a_manifest_cannot_point_outside_its_run(tmp_path, run, whole, name, capsys):
+    inner = (run / files_of(run, 8)[0]).name
+    outside = (run / "checkpoints" / inner).rename(tmp_path / inner)
+    text = json.dumps(files.unseal((run / NEWEST).read_bytes()))
+    (run / NEWEST).write_bytes(
+        files.seal(json.loads(text.replace(inner, name.format(inner, root=tmp_path))))
+    )
+    fit(run)
+    assert "is not a file of this run" in capsys.readouterr().err
+    assert (resumed_from(run), outside.exists()) == (6, True)
+    assert_identical(run, whole)
+
+
+def test_a_manifest_under_another_steps_name_is_not_believed(run, whole):
+    shutil.copy(run / "checkpoints/step-00000006.json", run / NEWEST)
+    fit(run)
+    assert "a copy of" in journal(run, "damage")[0]["problem"]
+    assert_identical(run, whole)
+
+
+@pytest.mark.parametrize("name", ["run.json", "checkpoints/index.json", NEWEST])
+def test_a_newer_format_is_refused_by_name(run, name):
+    reseal(run / name, lambda record: record.update(format=2))
+    before = disk.contents(run)
+    with pytest.raises(sr.BadInput, match=f"{name} has format 2.*Upgrade"):
+        fit(run)
+    assert "format 2" in cli("checkpoints", run, status=2).err
+    assert disk.contents(run) == before
+
+
+def test_a_read_error_that_passes_costs_no_checkpoint(run, whole):
+    with disk.failing(run, lambda op: op.path == NEWEST and op.number < 2, errno.EIO) as failed:
+        fit(run)
+    assert (len(failed), resumed_from(run), journal(run, "damage")) == (2, 8, [])
+    assert_identical(run, whole)
+
+
+@pytest.mark.parametrize("part", [NEWEST, "checkpoints/00000008", "journal"])
+def test_a_read_error_that_lasts_stops_the_start_and_changes_nothing(run, part, monkeypatch):
+    monkeypatch.setattr(files, "pause", bool)
+    before = disk.contents(run)
+    with (
+        disk.failing(run, lambda op: op.path.startswith(part), errno.EIO),
+        pytest.raises(sr.Damaged, match=f"{part}.* cannot be read"),
+    ):
+        fit(run)
+    assert disk.contents(run) == before
+
+
+def test_order_never_rests_on_file_times(run, whole):
+    draw = random.Random(0)
+    for path in run.rglob("*"):
+        os.utime(path, (0, draw.randrange(2**31)))
+    os.utime(run / NEWEST, (0, 0))
+    fit(run)
+    assert resumed_from(run) == 8
+    assert [row["step"] for row in cli("checkpoints", run, "--json").json] == [0, 8, 9]
+    assert_identical(run, whole)
+
+
+def test_a_run_that_was_tarred_and_moved_carries_on(tmp_path, run, whole):
+    with tarfile.open(tmp_path / "run.tar", "w") as archive:
+        archive.add(run, "elsewhere/a new näme")
+        assert all(member.isfile() or member.isdir() for member in archive)
+    assert not any(os.fsencode(tmp_path.parent) in text for text in disk.contents(run).values())
+    shutil.rmtree(run)
+    shutil.unpack_archive(tmp_path / "run.tar", tmp_path, filter="data")
+    fit(moved := tmp_path / "elsewhere/a new näme")
+    assert resumed_from(moved) == 8
+    assert_identical(moved, whole)
+
+
+def test_the_users_own_files_are_untouched(run):
+    names = [
+        "notes.txt",
+        ".partial-notes",
+        "aside/notes.txt",
+        "tensorboard/events.out.tfevents.1.me",
+    ]
+    names += [f"checkpoints/{n}" for n in ("step-5.json", "100-beef-final.safetensors", "a.pt")]
+    for name in names:
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text(name)
+    disk.flip(run / NEWEST)
+    fit(run)
+    assert [(run / name).read_text() for name in names] == names
+
+
+def test_what_is_set_aside_or_left_over_stays_bounded(run):
+    counts = []
+    for turn in range(4):
+        disk.flip(run / NEWEST)
+        (partial := run / f"aside/{files.TEMPORARY}{turn:012}").mkdir(parents=True)
+        for folder in (partial, run, run / "assets", run / "checkpoints"):
+            (folder / partial.name).write_text("left by a kill")
+        with pytest.raises(toy.Crash):
+            fit(run, crash_at=9)
+        counts.append(len(disk.contents(run)))
+    assert len(set(counts)) == 1
+    assert not list(run.rglob(f"{files.TEMPORARY}*"))
+
+
+def test_a_false_start_that_is_killed_while_it_is_cleared_can_still_be_mended(tmp_path, whole):
+    def crash(operation):
+        if operation.path == "aside/false-start/journal.jsonl":
+            raise toy.Crash
+
+    with pytest.raises(ZeroDivisionError):
+        tasks = sr.Task(toy.Augmented(), lambda m, b: toy.loss(m, b) + 1 // (not m.training))
+        fit(tmp_path, model=toy.model(batch_norm=True), tasks=tasks)
+    with disk.before(tmp_path, crash), pytest.raises(toy.Crash):
+        fit(tmp_path)
+    fit(tmp_path)
+    assert_identical(tmp_path, whole)
