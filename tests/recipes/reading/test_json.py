@@ -3,7 +3,7 @@ import json
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import limits, open_table, read_json
+from steadyrun.recipes.reading import limits, open_table
 
 RECORDS = [{"text": f"Café {n} 🙂\u2028]}}", "n": n + 0.25, "tags": ["a"]} for n in range(9)]
 LINES = [json.dumps(record) for record in RECORDS]
@@ -82,12 +82,3 @@ def test_broken_unclear_and_outsize_json_is_refused(save, piece, monkeypatch, co
     monkeypatch.setattr(limits, "RECORD", 200_000)
     with pytest.raises(BadInput, match=message):
         cells_of(save("a.json", content))
-
-
-def test_a_whole_value_is_read_with_nothing_after_it(save, piece):
-    piece(7)
-    assert read_json(save("a.json", json.dumps(RECORDS).encode("utf-16"))) == RECORDS
-    with pytest.raises(BadInput, match=r"a\.json:2: .*more follows"):
-        read_json(save("a.json", FORMS["lines"]))
-    with pytest.raises(BadInput, match="is empty"):
-        read_json(save("a.json", " \n"))

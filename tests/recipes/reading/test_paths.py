@@ -77,7 +77,9 @@ def test_the_digest_follows_contents_and_not_names(save):
     assert digest([save("e", "a"), save("f", "bc")]) != whole
 
 
-@pytest.mark.parametrize("bad", [{"encoding": "utf-9"}, {"encoding": "hex"}, {"separator": "::"}])
+@pytest.mark.parametrize(
+    "bad", [{"encoding": "utf-9"}, {"encoding": "hex"}, {"encoding": "idna"}, {"separator": "::"}]
+)
 def test_bad_flags_are_refused_before_any_file_is_read(bad):
     with pytest.raises(BadInput, match=f"--{next(iter(bad))}"):
         Reading(**bad)

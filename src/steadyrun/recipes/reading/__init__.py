@@ -2,7 +2,6 @@
 
 from steadyrun.recipes.reading.dialogue import as_text
 from steadyrun.recipes.reading.documents import Documents, read_documents
-from steadyrun.recipes.reading.json_values import read_json
 from steadyrun.recipes.reading.opening import open_table
 from steadyrun.recipes.reading.parts import Document, Part
 from steadyrun.recipes.reading.paths import digest, find_files, kind, named
@@ -25,7 +24,6 @@ __all__ = [
     "named",
     "open_table",
     "read_documents",
-    "read_json",
     "read_lines",
     "read_text",
     "separator_character",

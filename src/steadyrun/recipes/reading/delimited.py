@@ -61,7 +61,7 @@ def open_delimited(
         layout = _best(path, [try_separator(character) for character in _CANDIDATES], names)
     if not layout.records:
         next(layout.dialect.split(path, lines()), None)  # raises if the first row is broken
-        raise BadInput(f"{path} holds no rows.")
+        raise BadInput(f"{path} holds no rows. Name a file with data in it.")
 
     first_line, first = layout.records[0]
     has_header = starts_with_header(layout.records, names) if header is None else header

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import limits
 from steadyrun.recipes.reading.charsets import encoding_name
 from steadyrun.recipes.reading.dialogue import CHAT_NAMES, is_turn
 from steadyrun.recipes.reading.json_values import Scanner
@@ -17,7 +16,7 @@ _LIST_NAMES = ("data", "records", "rows", "items", "examples", "documents", "res
 
 def open_json(path: Path, encoding: str) -> Table:
     def scan() -> Scanner:
-        return Scanner(path, encoding, limits.RECORD)
+        return Scanner(path, encoding)
 
     opener = scan().peek()
     may_wrap = opener == "{" and extension(path) == ".json"
@@ -36,7 +35,7 @@ def open_json(path: Path, encoding: str) -> Table:
 
     sample = take_sample(records(), lambda record: len(str(record)))
     if not sample:
-        raise BadInput(f"{path} holds no records.")
+        raise BadInput(f"{path} holds no records. Name a file with data in it.")
     spellings: dict[str, str] = {}
     for _, cells in sample:
         for key in cells:

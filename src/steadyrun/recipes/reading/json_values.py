@@ -17,24 +17,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _LOOKAHEAD = 32  # a number, an escape or a keyword this near the end of a piece may be cut
 
 
-def read_json(path: AnyPath, encoding: str | None = None) -> Any:
-    """The one value in a JSON file."""
-    scanner = Scanner(path, encoding, limits.WHOLE_JSON)
-    if not scanner.peek():
-        raise BadInput(f"{path} is empty.")
-    value = scanner.value()
-    if scanner.peek():
-        raise scanner.broken("more follows the first value")
-    return value
-
-
 class Scanner:
     """Steps through the outer lists and objects of a file, and decodes what is in them."""
 
-    def __init__(self, path: AnyPath, encoding: str | None, limit: int) -> None:
+    def __init__(self, path: AnyPath, encoding: str) -> None:
         self.line = 1
         self._path = path
-        self._limit = limit
         self._pieces = read_text(path, encoding)
         self._text = ""
         self._at = 0
@@ -69,7 +57,7 @@ class Scanner:
             except ValueError:
                 raise self.broken("a number has thousands of digits") from None
         source = self._text[self._at : end]
-        if len(source) > self._limit:
+        if len(source) > limits.RECORD:
             raise self._too_long()
         if source.count("[") + source.count("{") > limits.NESTING and _is_too_deep(value):
             raise self._too_deep()
@@ -116,20 +104,20 @@ class Scanner:
     def _read_more(self) -> bool:
         """At least double the text in hand, so that a long value is decoded only a few times."""
         held = len(self._text) - self._at
-        if held > self._limit + _LOOKAHEAD:
+        if held > limits.RECORD + _LOOKAHEAD:
             raise self._too_long()
         pieces, length = [], 0
         for piece in self._pieces:
             pieces.append(piece)
             length += len(piece)
-            if length > min(held, self._limit - held):
+            if length > min(held, limits.RECORD - held):
                 break
         if pieces:
             self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
         return bool(pieces)
 
     def _too_long(self) -> BadInput:
-        return limits.too_long(f"{self._path}:{self.line}", "JSON value", self._limit)
+        return limits.too_long(f"{self._path}:{self.line}", "JSON value")
 
     def _too_deep(self) -> BadInput:
         return BadInput(

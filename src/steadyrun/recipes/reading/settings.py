@@ -11,7 +11,7 @@ SEPARATORS = {"comma": ",", "tab": "\t", "semicolon": ";", "pipe": "|", "space":
 def codec(encoding: str) -> str:
     """Python's name for a text encoding."""
     try:
-        "".encode(encoding)
+        "a".encode(encoding, "ignore")  # not hex or idna, which are codecs too
         return codecs.lookup(encoding).name
     except (LookupError, ValueError):
         raise ValueError("expected an encoding such as utf-8, utf-16-le or cp1252") from None

@@ -45,7 +45,7 @@ def read_lines(path: AnyPath, encoding: str | None = None) -> Iterator[tuple[int
         unfinished.append(first)
         length += len(first)
         if length > limits.RECORD:
-            raise limits.too_long(f"{path}:{number}", "line", limits.RECORD)
+            raise limits.too_long(f"{path}:{number}", "line")
         if others:
             last = others.pop()
             yield from enumerate(["".join(unfinished), *others], number)
