@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from steadyrun import lifeline
 from steadyrun.errors import BadInput, Error, require
@@ -46,7 +48,7 @@ def pick_device(name: str = "auto") -> torch.device:
         return xla_device
     kind, _, index = name.partition(":")
     if kind == "cuda" and (not index or index.isdecimal()):
-        number = int(index or os.environ.get("LOCAL_RANK", 0))
+        number = int(index or os.environ.get("LOCAL_RANK", "0"))
         processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
         if gpus and processes > (1 if index else gpus):
             raise BadInput(
@@ -179,10 +181,10 @@ def _frame(message: bytes, length: int) -> torch.Tensor:
 def _start_process_group(device: torch.device) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     place = os.environ.get(lifeline.MEETING_PLACE, "env://")
-    store, *_ = next(dist.rendezvous(place, rank, size, timeout=_PATIENCE))
+    store, *_ = next(rendezvous(place, rank, size, timeout=_PATIENCE))
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore(_fresh_prefix(store, rank, size), store),
+        store=PrefixStore(_fresh_prefix(store, rank, size), store),
         rank=rank,
         world_size=size,
         timeout=_PATIENCE,
@@ -190,7 +192,7 @@ def _start_process_group(device: torch.device) -> None:
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
-def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+def _fresh_prefix(store: Store, rank: int, size: int) -> str:
     """A name for this attempt's keys, which every rank gets from a rank 0 that is alive.
 
     After a restart torchrun's store still holds the addresses of the dead. Its count of restarts

@@ -22,6 +22,7 @@ from steadyrun.lifeline import FINAL
 
 SINCE = "STEADYRUN_SINCE"  # when this start began, so that a restart does not renew --max-time
 
+_PROGRAM = (sys.executable, "-m", "steadyrun")
 _AGREED = (0, FINAL, 75, 130, 143)  # once training has begun, all ranks end in these together
 _BAD_INPUT = 2
 _STRAGGLER_SECONDS = 10.0  # after one worker has failed, for the others to say why and leave
@@ -64,10 +65,9 @@ class _Worker:
 
 
 def supervise(words: Sequence[str], launch: Launch, since: float) -> int:
-    command = [sys.executable, "-m", "steadyrun", *words]
     with _caught() as signals:
         for restarts_left in reversed(range(launch.restarts + 1)):
-            with _started(command, launch.nproc, since) as workers:
+            with _started([*_PROGRAM, *words], launch.nproc, since) as workers:
                 status = _wait(workers, launch, signals)
             if status in (*_AGREED, _BAD_INPUT):
                 return 1 if status == FINAL else status

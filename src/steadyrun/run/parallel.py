@@ -105,7 +105,7 @@ class Parallel:
     def after_step(self, step: int, config: Config, last: bool) -> None:
         """Batch-norm statistics come from each rank's own examples; keep those of rank 0."""
         if self.world.size > 1 and self._buffer_places:
-            dist._broadcast_coalesced(dist.group.WORLD, self._buffers(), _BUCKET_BYTES, 0)
+            dist._broadcast_coalesced(dist.group.WORLD, self._buffers(), _BUCKET_BYTES, 0)  # type: ignore[attr-defined, arg-type]
 
     @contextlib.contextmanager
     def agreed(self) -> Iterator[None]:
@@ -199,13 +199,25 @@ class Sharded(Parallel):
         self._copy_from_chief()
         hollow = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
         self._skeleton = copy.deepcopy(model, hollow)
-        self._root = _Call(model)
         mesh = init_device_mesh(world.device.type, (world.size,))
-        for unit in (*_units(model), self._root):
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        for unit in _units(model):
+            unit.register_forward_hook(_without_view)
+            fully_shard(unit, mesh=mesh)
+        # What is in no block stays gathered for the whole update: the loss may need it again
+        # after a backward pass of its own, as adversarial training does.
+        self._root: Any = fully_shard(_Call(model), mesh=mesh, reshard_after_forward=False)
+        self._root.set_reshard_after_backward(False, recurse=False)
 
     def call(self, function: Callable[[nn.Module], Any]) -> Any:
+        result = self._root(function)
+        self._root.reshard()
+        return result
+
+    def train_call(self, function: Callable[[nn.Module], Any]) -> Any:
         return self._root(function)
+
+    def after_backward(self) -> None:
+        self._root.reshard()
 
     def whole(self) -> nn.Module:
         device = self.world.device if self.world.is_chief else torch.device("meta")
@@ -273,6 +285,12 @@ class Local(Parallel):
             exchange.wait()
         for tensor, total in zip(self._drifting(), sums, strict=True):
             tensor.copy_(total.div_(self.world.size))
+
+
+def _without_view(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """A change in place to a view, such as a ReLU's, would drop the hook that gathers the block."""
+    is_view = isinstance(output, torch.Tensor) and output.requires_grad and output._is_view()
+    return output.clone() if is_view else output
 
 
 def _units(model: nn.Module) -> list[nn.Module]:

@@ -74,7 +74,7 @@ def restore(trainer: Trainer, reader: Reader) -> None:
     mine = state["replicas"][world.rank - 1] if same_replicas and world.rank else state
     sharded = _sharded(trainer)
 
-    def read(name: str) -> torch.Tensor | None:
+    def read(name: str) -> Any:
         stored = reader.manifest.tensors[name]
         if stored.external:
             return None

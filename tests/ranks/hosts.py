@@ -1,0 +1,56 @@
+"""Two torchrun agents, as on two machines. `scripts/two_hosts.py` gives each its own network."""
+
+import os
+import signal
+import socket
+import subprocess
+
+from tests import support, toy
+
+SETTINGS = {"steps": 60, "micro_batch_size": 3, "save_every": 5, "eval_every": 10, "ema": 0.9}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def agent(folder, number, addresses, port):
+    """Arguments for Python. Agent 0 keeps the store, so it is the one that must live."""
+    return (
+        *("-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"),
+        *("--rdzv-backend=c10d", f"--rdzv-endpoint={addresses[0]}:{port}", "--rdzv-id=toy"),
+        f"--rdzv-conf=is_host={int(number == 0)},keep_alive_interval=2,keep_alive_max_attempt=5",
+        f"--local-addr={addresses[number]}",
+        *script(folder),
+    )
+
+
+def script(folder):
+    return toy.command(folder, val=True, delay=0.05, **SETTINGS)
+
+
+def children(pid):
+    listing = subprocess.run(["ps", "-A", "-o", "pid=,ppid="], capture_output=True, text=True)
+    pairs = (map(int, line.split()) for line in listing.stdout.splitlines())
+    return [child for child, parent in pairs if parent == pid]
+
+
+def power_off(process):
+    """Kill an agent and its workers, each of which has a session of its own."""
+    workers = children(process.pid)
+    process.kill_group()
+    for worker in workers:
+        os.kill(worker, signal.SIGKILL)
+
+
+def lose_one_and_bring_it_back(start, folder):
+    """`start(number)` starts an agent. Returns the step that the run resumed from."""
+    first, second = start(0), start(1)
+    first.until_step(folder, 17)
+    power_off(second)
+    assert support.rows(folder)[-1]["step"] < SETTINGS["steps"]
+    start(1).finish()
+    first.finish()
+    return support.journal(folder, "start")[-1]["step"]
