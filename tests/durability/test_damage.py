@@ -97,6 +97,21 @@ def test_damage_to_any_other_file_leaves_the_weights_identical(tmp_path, killed,
         assert sr.read_settings(run) == sr.read_settings(whole)
 
 
+@pytest.mark.parametrize("kind", disk.DAMAGE)
+def test_the_same_command_mends_the_files_that_describe_a_run(tmp_path, kind):
+    (text := tmp_path / "text.txt").write_text(" ".join(str(n * n) for n in range(2000)))
+    words = ["train", "lm", text, "--model", "scratch", "--tokenizer", "char", "--layers", 1]
+    words += ["--width", 16, "--steps", 2, "--batch-size", 2, "--sample-every", "never", "--run"]
+    cli(*words, whole := tmp_path / "whole")
+    assets = [f"assets/{name}" for name in sr.read_assets(whole)]
+    for number, name in enumerate(["run.json", "settings.toml", *assets]):
+        disk.DAMAGE[kind]((run := shutil.copytree(whole, tmp_path / str(number))) / name)
+        cli(*words, run)
+        assert sr.read_assets(run) == sr.read_assets(whole), name
+        assert sr.read_settings(run) == sr.read_settings(whole), name
+        assert_identical(run, whole)
+
+
 def test_best_weights_lost_since_the_checkpoint_before_are_made_again(tmp_path):
     fit(tmp_path, steps=8)
     expected = sr.load_weights(tmp_path, which="best")

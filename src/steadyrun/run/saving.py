@@ -130,7 +130,8 @@ class Saver:
 
     def _take(self, step: int, *, whole: bool, best: bool, kept: bool, blocking: bool) -> None:
         trainer = self._trainer
-        shelf = self.settled_shelf()
+        self.wait()
+        previous = trainer.world.on_chief(lambda: next(reversed(self._shelf.states()), None))
         captured, shards = state.capture(trainer, whole=whole)
         branch, manifests = trainer.journal.branch, []
         if best:  # first, as the checkpoint names it
@@ -138,7 +139,7 @@ class Saver:
             manifests.append(Manifest("best", step, branch, state=weights))
         if whole:
             anchors = sorted({trainer.guard.anchor, trainer.guard.candidate})
-            kept |= bool((again := shelf.find("step", step)) and again.kept)
+            kept |= previous is not None and previous.step == step and previous.kept
             manifests.append(
                 Manifest("step", step, branch, anchors, trainer.best.step, kept, captured)
             )
@@ -146,7 +147,6 @@ class Saver:
             self.timer.restart()
         self._saves += 1
         self._began = time.monotonic()
-        previous = next(reversed(shelf.states()), None)
         token = f"{trainer.token}{self._saves:x}"
         save = Save(token, manifests, shards, trainer.plan.config.keep, previous)
         self.writer.start(save, self._shelf, copy=not blocking)

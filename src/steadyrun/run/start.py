@@ -53,7 +53,7 @@ def start(trainer: Trainer) -> None:
         world.on_chief(lambda: warm_start.apply(source, setup.model, frozen_too=frozen_too))
 
     model, identity = record.describe_model(setup.model), world.on_chief(lambda: _identity(trainer))
-    misfit = found.manifest and weights.differences(setup.model, found.manifest)
+    misfit = weights.differences(setup.model, found.manifest) if found.manifest else None
     if found.manifest and not misfit:
         weights.check_external(setup.model, found.manifest, setup.folder)
     trainer.build(previous if found.manifest else None)

@@ -50,7 +50,7 @@ def split(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
         return {"deque": [split(list(value), path, tensors), value.maxlen]}
     for tag, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
-            return {tag: split(list(value), path, tensors)}  # type: ignore[call-overload]
+            return {tag: split(list(value), path, tensors)}
     raise BadInput(
         f"Cannot save {path}, a {type(value).__name__}. Expected state made of tensors, arrays, "
         "numbers, text, bytes, lists, tuples, sets and dicts."

@@ -15,7 +15,7 @@ from steadyrun import files, lifeline
 from steadyrun.errors import Damaged
 from steadyrun.folder import Folder
 from steadyrun.store import delta, tensor_file
-from steadyrun.store.manifest import WEIGHT_GROUPS, Manifest, data_name, group_of
+from steadyrun.store.manifest import WEIGHT_GROUPS, Manifest, Stored, data_name, group_of
 from steadyrun.store.reader import Reader
 from steadyrun.store.shelf import Shelf
 from steadyrun.store.snapshot import Shard, Snapshot
@@ -130,7 +130,6 @@ class Writer:
 
     def _await_list(self, path: Path) -> Manifest:
         while not self._abandoned.wait(_POLL_SECONDS):
-            lifeline.pulse()  # that rank may be waiting for its disk
             with contextlib.suppress(Damaged):
                 return Manifest.read(path)
         raise InterruptedError
@@ -170,7 +169,7 @@ class Writer:
 
 def _assemble(manifest: Manifest, lists: list[Manifest]) -> Manifest:
     """`manifest` with the pieces that all the ranks wrote."""
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for part in lists:
         for name, stored in part.tensors.items():
             if manifest.kind == "step" or group_of(name) in WEIGHT_GROUPS:
