@@ -52,7 +52,7 @@ def main() -> None:
             agent = support.Process(
                 ["-c", enter, names[number], *hosts.agent(run, number, ADDRESSES, PORT)],
                 Path(tempfile.mkdtemp(dir=place)) / "output.txt",
-                env={"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"},
+                env={"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1", **hosts.VARIABLES},
             )
             undo.callback(hosts.power_off, agent)
             return agent

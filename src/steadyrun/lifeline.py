@@ -23,6 +23,8 @@ REST = b"z"  # silence from here on is no hang
 FINAL = 3  # a worker's status for a failure that another try would meet again; shown as 1
 
 _PR_SET_PDEATHSIG = 1
+# The others, which write the status or the mirror, go on while training is stuck.
+_WORKING_THREADS = ("MainThread", "save")
 
 _socket: socket.socket | None = None
 _last_pulse = math.inf
@@ -57,7 +59,8 @@ def watched() -> Iterator[None]:
 
 def pulse() -> None:
     global _last_pulse
-    if _socket is not None and time.monotonic() - _last_pulse > 0.05:
+    due = _socket is not None and time.monotonic() - _last_pulse > 0.05
+    if due and threading.current_thread().name in _WORKING_THREADS:
         _last_pulse = time.monotonic()
         _send(b".")
 

@@ -26,7 +26,7 @@ supervisor._PROGRAM = [sys.executable, "-c", {worker!r}]
 sys.exit(supervisor.supervise([], Launch(**{launch!r}), since=1.0))
 """
 WORKER = """
-import os, pathlib, signal, subprocess, sys, time
+import os, pathlib, signal, subprocess, sys, threading, time
 from steadyrun import files, lifeline
 lifeline.attach()
 rank = int(os.environ.get("RANK", 0))
@@ -76,6 +76,11 @@ def test_a_hung_trainer_shows_its_stack_and_is_restarted(supervise, started, stu
     def the_culprit():
         {stuck}
         time.sleep(999)
+    def publish():
+        while True:
+            files.write(pathlib.Path("status"), b"running", durable=False)
+            time.sleep(0.1)
+    threading.Thread(target=publish, daemon=True).start()
     with lifeline.watched():
         if first:
             the_culprit()

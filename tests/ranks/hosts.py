@@ -8,6 +8,8 @@ import subprocess
 from tests import support, toy
 
 SETTINGS = {"steps": 60, "micro_batch_size": 3, "save_every": 5, "eval_every": 10, "ema": 0.9}
+# Else the agent that lives never tells one that comes back where the workers meet.
+VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 def free_port():
@@ -39,7 +41,7 @@ def children(pid):
 
 def power_off(process):
     """Kill an agent and its workers, each of which has a session of its own."""
-    workers = children(process.pid)
+    workers = children(process.pid) if process.poll() is None else []
     process.kill_group()
     for worker in workers:
         os.kill(worker, signal.SIGKILL)

@@ -33,7 +33,8 @@ def test_one_of_two_agents_is_lost_and_comes_back(tmp_path, spawn, ranks):
     run, port = tmp_path / "run", hosts.free_port()
 
     def start(number):
-        return spawn(*hosts.agent(run, number, ["127.0.0.1"] * 2, port), env=LOOPBACK)
+        arguments = hosts.agent(run, number, ["127.0.0.1"] * 2, port)
+        return spawn(*arguments, env=LOOPBACK | hosts.VARIABLES)
 
     assert hosts.lose_one_and_bring_it_back(start, run) > 0
     ranks(2, undisturbed, tmp_path / "calm").results()

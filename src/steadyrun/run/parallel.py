@@ -168,6 +168,8 @@ class Replicated(Parallel):
 
     def _wrap(self) -> DistributedDataParallel:
         call = _Call(self.model)
+        # If DDP found no unused parameter, it would advise the user to stop it looking.
+        call.unused = nn.Parameter(next(p for p in self._dense if p.requires_grad).new_zeros(1))
         named = call.named_parameters(remove_duplicate=False)
         ours = [name for name, parameter in named if parameter in self._tables]
         ours += [name for name, _ in call.named_buffers(remove_duplicate=False)]
