@@ -97,8 +97,8 @@ def from_encoder(encoder: Encoder, name: str, max_tokens: int) -> Classifier:
         most = min(most, encoder.positions)
         return encoder.tokenizer.encode(text, truncation=True, max_length=most) or [0]
 
-    names = encoder.model.config.id2label
-    classes = [str(names[index]) for index in range(len(names))]
+    config: Any = encoder.model.config
+    classes = [str(config.id2label[index]) for index in range(config.num_labels)]
     classifier = Classifier(
         encoder.model, tokenize, classes, min(max_tokens, encoder.positions), encoder.assets
     )

@@ -11,9 +11,6 @@ from steadyrun import console
 from steadyrun.errors import BadInput
 from steadyrun.recipes import reading
 from steadyrun.recipes.classify.settings import Columns
-from steadyrun.recipes.reading.dialogue import as_text
-from steadyrun.recipes.reading.settings import separator_character
-from steadyrun.recipes.reading.table import TEXT_NAMES
 
 _LABEL_NAMES = (
     *("label", "labels", "target", "class", "category"),
@@ -97,7 +94,7 @@ def _is_table(path: Path, columns: Columns) -> bool:
         return True
     sample = _sample(path, columns)
     if columns.separator is not None:
-        separator = separator_character(columns.separator)
+        separator = reading.separator_character(columns.separator)
         return separator != " " and _mostly(lambda line: separator in line, sample)
     return _mostly(re.compile(r"\S *\t\s*\S|^[^\s,;|]*[,;|]\S|\"[,;|]\S").search, sample)
 
@@ -136,7 +133,7 @@ def _split(line: str) -> tuple[str, str]:
 
 
 def _is_header(first: str, rest: str) -> bool:
-    return first.lower() in _LABEL_NAMES and rest.lower() in TEXT_NAMES
+    return first.lower() in _LABEL_NAMES and rest.lower() in reading.TEXT_NAMES
 
 
 def _are_labels(words: Sequence[str], known: Collection[str]) -> bool:
@@ -220,4 +217,4 @@ def _cell(row: reading.Row, column: str) -> str:
             f"{row.where}: {column!r} holds {cell!r:.60}, but an example has one text and one "
             "label. Mend the record, or choose with --text-column and --label-column."
         )
-    return as_text(row.where, column, cell)
+    return reading.as_text(row.where, column, cell)

@@ -19,7 +19,7 @@ from steadyrun.recipes.classify.labels import find_classes, hold_out, targets
 from steadyrun.recipes.classify.settings import Train
 from steadyrun.recipes.classify.start import Start
 from steadyrun.recipes.job import Job, Request
-from steadyrun.recipes.sets import val_sets
+from steadyrun.recipes.sets import best, val_sets
 
 _USUALLY_HELD_OUT = 5000  # examples; at most a tenth
 _NORM = 2.0  # in standard deviations of the embeddings; docs/classify.md has the measurement
@@ -95,7 +95,7 @@ def _classifying(request: Request, start: Start) -> Job:
             for n, e in sets.items()
         },
         defaults={**_defaults(request, habits, len(data)), "val_fraction": fraction},
-        best="accuracy:max" if all(len(e) >= _FEW_TO_SCORE for e in sets.values()) else "loss:min",
+        goal="accuracy:max" if all(len(e) >= _FEW_TO_SCORE for e in sets.values()) else "loss:min",
         norm=norm,
     )
 
@@ -111,7 +111,7 @@ def _pretraining(request: Request, start: Start) -> Job:
         pretraining.task(data),
         {n: pretraining.evaluation(pretraining.pieces(reader, e), most) for n, e in sets.items()},
         defaults={**_defaults(request, _PRETRAINING, len(data)), "val_fraction": fraction},
-        best="loss:min",
+        goal="loss:min",
     )
 
 
@@ -122,21 +122,16 @@ def _job(
     evals: Mapping[str, sr.Eval],
     *,
     defaults: Mapping[str, Any],
-    best: str,
+    goal: str,
     norm: float | None = None,
 ) -> Job:
     settings, classes = start.settings, list(classifier.classes)
     settled = {**start.architecture, "dropout": settings.dropout, "norm": norm}
-    judge = "val" if "val" in evals else next(iter(evals), None)
     return Job(
         model=classifier.model,
         tasks=task,
         evals=evals,
-        defaults={
-            **{name: value for name, value in settled.items() if value is not None},
-            **defaults,
-            "best": f"{judge}/{best}" if judge else "never",
-        },
+        defaults={**settled, **defaults, "best": best(evals, goal)},
         identity={
             **settled,
             **{name: getattr(settings, name) for name in ("pretrain", "adversarial", "max_words")},
@@ -201,7 +196,7 @@ def _defaults(request: Request, habits: _Habits, examples: int) -> dict[str, Any
         "batch_size": batch_size,
         "optimizer": "adamw",
         "lr": habits.lr,
-        "schedule": "constant" if chosen.get("steps") == "forever" else "linear",
+        "schedule": "linear",
         "warmup": steps // 20,
         "weight_decay": 0.01,
         "clip": 1.0,

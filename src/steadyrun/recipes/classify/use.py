@@ -94,7 +94,7 @@ def _load(target: Target, settings: Score) -> Classifier:
 def _from_hub(target: Target, max_tokens: int) -> Classifier:
     refuse_choice_of_weights(target)
     encoder = load_encoder(target.name, HEAD)
-    config = encoder.model.eval().config
+    config: Any = encoder.model.eval().config
     if encoder.untrained or config.num_labels < 2:
         raise BadInput(
             f"{target.name} was not trained to choose among classes. "

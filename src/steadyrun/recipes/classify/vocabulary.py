@@ -9,6 +9,8 @@ from typing import Self
 from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
+from steadyrun.errors import BadInput
+
 FILE = "vocabulary.json"
 _UNKNOWN = "<unknown>"  # id 0; no text is split into this word
 
@@ -29,7 +31,10 @@ class Vocabulary:
 
     @classmethod
     def from_assets(cls, assets: Mapping[str, bytes]) -> Self:
-        return cls(json.loads(assets[FILE]))
+        try:
+            return cls(json.loads(assets[FILE]))
+        except (KeyError, TypeError, ValueError):
+            raise BadInput(f"The model's {FILE} is missing or damaged. Export it again.") from None
 
     def assets(self) -> dict[str, bytes]:
         return {FILE: json.dumps(self.counts, indent=0).encode()}
