@@ -18,19 +18,31 @@ def test_a_folder_is_sorted_and_what_it_skips_is_counted(save, tmp_path, capsys)
     ]
     for hidden in (".DS_Store", ".git/config", "a.txt~"):
         save(hidden, "litter")
+    save("nothing.csv", "")
     save("photo.dat", bytes(range(256)))
     save("paper.pdf", "%PDF-1.7 looks like text at first")
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
 
     assert find_files([str(tmp_path)]) == wanted
-    assert "skipped 2 binary, 3 hidden, 1 special files" in capsys.readouterr().err
+    assert "skipped 2 binary, 1 empty, 3 hidden, 1 special files" in capsys.readouterr().err
 
 
 def test_patterns_match_at_any_depth_and_no_file_comes_twice(save, tmp_path):
     top, deep = save("set [1]/a.txt", "a"), save("set [1]/b/c.txt", "c")
     save("set [1]/other.md", "no")
     assert find_files([f"{tmp_path}/set [1]/**/*.txt", str(top)]) == [top, deep]
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**", "**/*.json*"])
+def test_runs_and_exports_among_the_data_are_not_data(save, tmp_path, pattern):
+    wanted = [save("a.jsonl", '"one"'), save("race/run.json", '{"text": "two"}')]
+    save("runs/first/run.json", '{"program": "steadyrun", "format": 1}')
+    save("runs/first/samples/step-1.jsonl", '"three"')
+    save("export/model.safetensors", b"\0\0\0")
+    save("export/config.json", "{}")
+    assert find_files([f"{tmp_path}/{pattern}"]) == wanted
+    assert len(find_files([f"{tmp_path}/runs/first/samples/*"])) == 1
 
 
 def test_a_file_named_outright_is_never_skipped(save):

@@ -1,5 +1,6 @@
 """From what the user typed to a list of files."""
 
+import functools
 import glob
 import os
 import re
@@ -32,6 +33,7 @@ _KINDS: dict[str, Kind] = {
 }
 # What file managers and editors leave behind, beside the names that start with a dot.
 _LITTER = re.compile(r"__macosx|__pycache__|thumbs\.db|desktop\.ini|~\$.*|.*~", re.IGNORECASE)
+_WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
 
 
 def named(item: str) -> tuple[str | None, str]:
@@ -102,7 +104,23 @@ def _matches(pattern: Path) -> list[Path]:
     if not names:
         problem = "matches no file" if glob.has_magic(str(pattern)) else "does not exist"
         raise BadInput(f"{pattern} {problem}. Check the path.")
-    return sorted(root / name for name in names)
+
+    @functools.cache
+    def holder(folder: Path) -> Path | None:
+        """The run or model below `root` that `folder` is in, which is skipped as a whole."""
+        if folder == root:
+            return None
+        return holder(folder.parent) or (folder if _is_run_or_model(folder) else None)
+
+    matches = [root / name for name in names]
+    return sorted(path if path == root else holder(path.parent) or path for path in matches)
+
+
+def _is_run_or_model(folder: Path) -> bool:
+    """A run or an export may lie among its own data, which must read the same at each start."""
+    marker = folder / "run.json"
+    is_run = os.access(marker, os.R_OK) and marker.is_file() and b'"steadyrun"' in read_head(marker)
+    return is_run or any(os.path.lexists(folder / name) for name in _WEIGHTS)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -120,8 +138,12 @@ def _walk(paths: Iterable[Path], skipped: Counter[str], seen: set[Path]) -> Iter
             skipped["special"] += 1
         elif (real := path.resolve()) not in seen:  # links may form a loop
             seen.add(real)
-            if path.is_dir():
+            if path.is_dir() and _is_run_or_model(path):
+                console.say(f"{path}: skipped, as it holds a run or a model")
+            elif path.is_dir():
                 yield from _walk(_entries(path), skipped, seen)
+            elif not path.stat().st_size:
+                skipped["empty"] += 1
             elif kind(path) == "text" and is_binary(read_head(path)):
                 skipped["binary"] += 1
             else:
