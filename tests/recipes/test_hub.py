@@ -55,6 +55,7 @@ def answers(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        monkeypatch.setattr(hub, "_silent_until", {})
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield answer
@@ -89,6 +90,19 @@ def test_offline_a_cached_copy_serves_in_silence(cache, offline, capfd, revision
     assert capfd.readouterr() == ("", "")
 
 
+def test_offline_the_copy_that_transformers_made_of_gpt2_serves(cache, offline, tmp_path):
+    (tmp_path / "models--someone--model").rename(tmp_path / "models--gpt2")
+    assert hub.fetch("124M", PATTERNS) == (tmp_path / "models--gpt2/snapshots" / COMMIT, COMMIT)
+    with pytest.raises(BadInput, match="no cached copy"):
+        hub.fetch("someone/gpt2", PATTERNS)
+
+
+@pytest.mark.parametrize("name", ["", "~nobody-here/model", "Once upon a time " * 20])
+def test_what_cannot_be_a_path_is_refused(name):
+    with pytest.raises(BadInput, match="Give a model's folder"):
+        hub.fetch(name, PATTERNS)
+
+
 def test_offline_without_a_whole_copy_says_so(cache, offline):
     for name, revision in (("someone/other", None), ("someone/model", "f" * 40)):
         with pytest.raises(BadInput, match=r"no cached copy.*out of reach"):
@@ -111,10 +125,19 @@ def test_a_hub_that_never_answers_is_given_up_for_the_cache(cache, answers, monk
     assert hub.fetch("someone/model", PATTERNS) == (cache, COMMIT)
 
 
+def test_a_hub_that_was_silent_is_not_waited_for_again(cache, answers, monkeypatch):
+    monkeypatch.setattr(hub, "_LONGEST_WAIT_SECONDS", 0.1)
+    for _ in range(2):
+        with pytest.raises(BadInput, match="out of reach"):
+            hub.fetch("someone/other", PATTERNS)
+        answers[:] = 404, "RepoNotFound", b""
+
+
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
         ((404, "RepoNotFound", b""), "no model 'someone/other' on Hugging Face"),
+        ((503, "", b""), "answered with error 503"),
         ((403, "GatedRepo", b""), "is gated"),
         ((200, "", b'{"id": "x", "siblings": [{"rfilename": "model.bin"}]}'), "only as a pickle"),
     ],

@@ -1,14 +1,20 @@
 """Find a pretrained model's files, in a folder or on the Hugging Face hub. Imports no torch."""
 
+import itertools
 import logging
+import os
 import re
+import time
+import warnings
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from steadyrun.console import on_terminal, say, size
 from steadyrun.errors import BadInput, Error, require
+from steadyrun.recipes.reading.raw import read_head
 
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
 
@@ -22,15 +28,33 @@ _SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 _NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+_MARKERS = ("config.json", "tokenizer.json", "vocab.json", "adapter_config.json")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_LFS_POINTER = b"version https://git-lfs"  # what a plain git clone leaves of a large file
+_REMEDY = "Give a model's folder or its Hugging Face name."
 _PATIENCE_SECONDS = 3.0  # for the hub's answer, if there is a cached copy to use instead
 _LONGEST_WAIT_SECONDS = 30.0
+_SILENCE_SECONDS = 60.0  # for which a wait that came to nothing is not repeated
+
+_silent_until: dict[float, float] = {}  # by the length of that wait
 
 
 def is_path(name: str) -> bool:
     """Whether `name` means a place on disk: one that exists, or no name the hub could have."""
     is_name = _NAME.fullmatch(name) and not re.search(r"--|\.\.|[.-](/|$)|\.git$", name)
     return not is_name or Path(name).exists()
+
+
+def local_path(name: str) -> Path:
+    """The place on disk that `name` means. It need not exist, but it can be looked for."""
+    if not name:
+        raise BadInput(f"The model's name is empty. {_REMEDY}")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    try:
+        path.exists()
+    except OSError as error:
+        raise BadInput(f"Cannot read {name}: {error.strerror}. {_REMEDY}") from None
+    return path
 
 
 def long_name(name: str) -> str:
@@ -49,11 +73,18 @@ def fetch(
     if not is_path(name):
         folder = _download(long_name(name), patterns, revision)
         return folder, folder.name
-    folder = Path(name).expanduser()
+    folder = local_path(name)
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
-        raise BadInput(f"{name} {problem}. Give a model's folder or its Hugging Face name.")
-    _check_weights(name, patterns, [path.name for path in folder.iterdir()])
+        raise BadInput(f"{name} {problem}. {_REMEDY}")
+    try:
+        files = [path.name for path in folder.iterdir() if path.is_file()]
+    except OSError as error:
+        raise BadInput(f"Cannot read {name}: {error.strerror}. {_REMEDY}") from None
+    _check_weights(name, patterns, files)
+    for path in (folder / file for file in _matching(files, patterns)):
+        if read_head(path).startswith(_LFS_POINTER):
+            raise BadInput(f"Cannot read {path}: it is only a pointer. Run `git lfs pull`.")
     return folder, None
 
 
@@ -71,10 +102,8 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     cached = _cached(name, patterns, revision)
-    timeout = _PATIENCE_SECONDS if cached else _LONGEST_WAIT_SECONDS
     try:
-        # The client's own look-up waits for ever on a network that drops packets.
-        info = hub.model_info(name, revision=revision, timeout=timeout, files_metadata=True)
+        info = _look_up(name, revision, _PATIENCE_SECONDS if cached else _LONGEST_WAIT_SECONDS)
     except Exception as error:  # each version of the client has another HTTP library's errors
         if cached:
             return cached
@@ -92,7 +121,8 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
         say(f"Downloading {name}" + (f" ({size(total)})" if total else ""))
     elif cached := _cached(name, patterns, info.sha):
         return cached
-    (enable_progress_bars if on_terminal() else disable_progress_bars)()
+    with warnings.catch_warnings(action="ignore"):  # that HF_HUB_DISABLE_PROGRESS_BARS overrules us
+        (enable_progress_bars if on_terminal() else disable_progress_bars)()
     try:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:
@@ -101,12 +131,32 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
         raise Error(f"Could not download {name}: {error}\nRun the command again.") from None
 
 
+def _look_up(name: str, revision: str | None, timeout: float) -> Any:
+    """The client's own look-up would wait for ever on a network that drops packets.
+
+    One command fetches several times, and should wait in vain only once.
+    """
+    from huggingface_hub import model_info
+
+    started = time.monotonic()
+    if started < _silent_until.get(timeout, started):
+        raise TimeoutError
+    try:
+        return model_info(name, revision=revision, timeout=timeout, files_metadata=True)
+    except Exception:
+        if (now := time.monotonic()) - started >= timeout:
+            _silent_until[timeout] = now + _SILENCE_SECONDS
+        raise
+
+
 def _cached(name: str, patterns: Sequence[str], revision: str | None) -> Path | None:
     """The copy in the hub client's cache, which may lack files that nobody has needed."""
     from huggingface_hub import try_to_load_from_cache
 
-    for marker in ("config.json", "tokenizer.json", "vocab.json", "adapter_config.json"):
-        if isinstance(found := try_to_load_from_cache(name, marker, revision=revision), str):
+    # transformers caches "gpt2" under that name, which it had before it had an owner.
+    names = [name, name.partition("/")[2]] if name in _SHORT_NAMES.values() else [name]
+    for spelled, marker in itertools.product(names, _MARKERS):
+        if isinstance(found := try_to_load_from_cache(spelled, marker, revision=revision), str):
             folder = Path(found).parent
             if not _wants_weights(patterns) or _has_every_shard(folder):
                 return folder
@@ -132,10 +182,15 @@ def _unavailable(name: str, revision: str | None, error: Exception) -> BadInput:
             f"There is no folder {name}, and no model {wanted} on Hugging Face. "
             "Check the spelling; for a private model, set HF_TOKEN."
         )
+    missing = f"There is no folder {name} and no cached copy of {wanted}"
+    if status := _status(error):
+        return BadInput(
+            f"{missing}, and Hugging Face answered with error {status}. "
+            "Try again later, or give a model's folder."
+        )
     return BadInput(
-        f"There is no folder {name} and no cached copy of {wanted}, and Hugging Face is out of "
-        f"reach ({type(error).__name__}). Go online (with HF_HUB_OFFLINE unset), or give a "
-        "model's folder."
+        f"{missing}, and Hugging Face is out of reach ({type(error).__name__}). "
+        "Go online (with HF_HUB_OFFLINE unset), or give a model's folder."
     )
 
 

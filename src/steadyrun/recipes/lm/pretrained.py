@@ -35,7 +35,7 @@ class Pretrained:
 def full_name(name: str) -> str:
     """An absolute path, or a name on the hub."""
     if hub.is_path(name) or Path(f"{name}.index").is_file():
-        return str(Path(name).expanduser().absolute())
+        return str(hub.local_path(name).absolute())
     return hub.long_name(name)
 
 
@@ -137,7 +137,7 @@ def _read_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return {**json.loads(path.read_bytes())}
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise _unreadable(path, error) from None
 
