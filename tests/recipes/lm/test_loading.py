@@ -73,11 +73,23 @@ def test_gpt2_needs_no_transformers(folder, spawn):
         ({"config.json": b'{"n_embd": 8, "n_head": 2}'}, "belong together"),
         ({"model.safetensors": b"version https://git-lfs"}, r"Cannot read .*model\.safetensors"),
         ({"tokenizer.json": b"[]"}, "no tokenizer that fits"),
+        ({"model.safetensors": b"cut short"}, r"Cannot read .*model\.safetensors"),
+        ({"config.json": b"[]"}, "Cannot read"),
+        ({"config.json": b'{"n_layer": 10000000}'}, "at most 4,096"),
+        ({"config.json": b'{"n_embd": 1099511627776}'}, "width must be"),
+        ({"model.safetensors": b"version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
     ],
 )
 def test_a_damaged_folder_is_explained(folder, files, message):
     with pytest.raises(BadInput, match=message):
         load(Target(str(write_files(folder, files))))
+
+
+def test_an_added_token_that_the_model_has_no_row_for_is_left_out(folder):
+    spec = json.loads((folder / "tokenizer.json").read_bytes())
+    spec["added_tokens"] += [spec["added_tokens"][0] | {"id": MODEL.vocab_size, "content": "[PAD]"}]
+    write_files(folder, {"tokenizer.json": json.dumps(spec).encode()})
+    assert load(Target(str(folder))).tokenizer.fingerprint == TOKENIZER.fingerprint
 
 
 def test_only_a_run_has_weights_to_choose_from(folder):

@@ -126,3 +126,11 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     again = trainable(folder, assets=first.assets, trust_remote_code=True).model
     again.load_state_dict(first.model.state_dict())
     assert_same_logits(again, reference)
+
+
+def test_weights_of_another_size_than_the_config_are_refused(tmp_path):
+    save_with_transformers(tmp_path, "llama")
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 48}))
+    with pytest.raises(BadInput, match=r"mlp\.down_proj\.weight does not fit its config"):
+        load(Target(str(tmp_path)))

@@ -43,6 +43,9 @@ _HF_KEYS: dict[str, tuple[str, Any]] = {
 }
 # transformers stores these as [inputs, outputs], the transpose of nn.Linear.
 _CONV1D = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
+# Far above real use. Beyond them, even building a model without weights overflows or takes hours.
+_MOST_LAYERS = 4096
+_LARGEST_SIZE = 1 << 24
 
 
 class Unsupported(BadInput):
@@ -66,9 +69,12 @@ class Architecture:
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "positions", "layers", "heads", "width", "inner"):
-            size = getattr(self, name)
-            if not (type(size) is int and size > 0) and (name, size) != ("inner", None):
-                raise BadInput(f"A GPT-2's {name} must be a whole number above 0, not {size!r}.")
+            size, most = getattr(self, name), _MOST_LAYERS if name == "layers" else _LARGEST_SIZE
+            if not (type(size) is int and 0 < size <= most) and (name, size) != ("inner", None):
+                raise BadInput(
+                    f"A GPT-2's {name} must be a whole number above 0 and at most {most:,}, "
+                    f"not {size!r}."
+                )
         for name in ("dropout", "epsilon"):
             value = getattr(self, name)
             if not (isinstance(value, int | float) and 0 <= value < 1):

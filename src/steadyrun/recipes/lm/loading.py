@@ -153,12 +153,22 @@ def own_tokenizer(opened: Pretrained) -> Tokenizer | None:
     """The tokenizer that came with a model, unless it is damaged or has ids the model lacks."""
     if not opened.tokenizer_files:
         return None
+    size = opened.model.vocab_size
     try:
         tokenizer = tokenizer_from_files(opened.tokenizer_files)
+        if tokenizer.vocab_size > size:
+            tokenizer = tokenizer_from_files(_without_surplus(tokenizer.files(), size))
     except BadInput as error:  # the weights are still worth having
         warn(str(error))
         return None
-    return tokenizer if tokenizer.vocab_size <= opened.model.vocab_size else None
+    return tokenizer if tokenizer.vocab_size <= size else None
+
+
+def _without_surplus(files: dict[str, bytes], size: int) -> dict[str, bytes]:
+    """People add a token for padding or images, and never give the model a row for it."""
+    spec = json.loads(files["tokenizer.json"])
+    spec["added_tokens"] = [token for token in spec.get("added_tokens") or () if token["id"] < size]
+    return files | {"tokenizer.json": json.dumps(spec).encode()}
 
 
 def _choose_tokenizer(name: str, opened: Pretrained, given: Tokenizer | None) -> Tokenizer:
@@ -183,8 +193,13 @@ def _from_scratch(
     if lora:
         raise BadInput("--lora adapts a pretrained model. Leave it out with --model scratch.")
     tokenizer = tokenizer or load_tokenizer("gpt2")
-    model = GPT2(Architecture(tokenizer.vocab_size, **vars(wanted.over(_SCRATCH_SHAPE))))
-    return Pretrained(model, {}), tokenizer
+    architecture = Architecture(tokenizer.vocab_size, **vars(wanted.over(_SCRATCH_SHAPE)))
+    try:
+        return Pretrained(GPT2(architecture), {}), tokenizer
+    except RuntimeError:  # which is all that torch's allocator raises
+        raise BadInput(
+            "A model of this size does not fit in memory. Lower --width, --layers or --positions."
+        ) from None
 
 
 def _rebuild(origin: Origin, assets: Mapping[str, bytes], trust_remote_code: bool) -> Model:

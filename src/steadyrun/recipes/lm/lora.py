@@ -40,6 +40,8 @@ def add(model: Model, rank: int, dropout: float | None) -> None:
         _inject(model, config)
     except ValueError as error:
         raise BadInput(f"peft cannot adapt this model: {error}\nLeave out --lora.") from None
+    except RuntimeError as error:
+        raise BadInput(f"Cannot add adapters of rank {rank:,}: {error}\nLower --lora.") from None
 
 
 def remove(model: Model, *, merge: bool) -> None:

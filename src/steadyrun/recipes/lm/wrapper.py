@@ -58,7 +58,10 @@ class Wrapper(LanguageModel):
                 local_files_only=True,
                 trust_remote_code=trust_remote_code,
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # its own error points to a report that we silence
             )
+            if report["mismatched_keys"]:
+                raise ValueError(f"{min(report['mismatched_keys'])[0]} does not fit its config")
             if report["missing_keys"]:
                 raise ValueError(f"its weights lack {min(report['missing_keys'])}")
             if not _is_causal(net):
