@@ -168,6 +168,9 @@ def test_a_run_reports_what_it_copied(tmp_path):
         (("--prompt", "a", "--interactive"), "only one of"),
         (("--endless", "--json"), "needs --tokens"),
         (("--prompt-file", "absent.txt"), "no file absent.txt"),
+        (("--prompt-file", "Once upon a time " * 20), "no file Once"),
+        (("--prompt-file", "."), "is a folder. Give --prompt-file a text file"),
+        (("--prompt-file", sys.executable), "not look like text. Give --prompt-file a text file"),
         (("--temperature", "nan"), "--temperature"),
         (("--quantize", "int8", "--device", "cuda"), "on the CPU"),
     ],
@@ -181,3 +184,10 @@ def test_bad_flags_are_refused_before_the_model_is_looked_for(flags, words):
 def test_python_refuses_an_unknown_setting(folder):
     with pytest.raises(BadInput, match="Did you mean 'top_k'"):
         engine.generate(folder, topk=3)
+
+
+def test_python_refuses_a_module_and_a_list_of_prompts(folder):
+    with pytest.raises(BadInput, match="Expected a folder or a hub name"):
+        engine.generate(tiny_gpt2())
+    with pytest.raises(BadInput, match="Expected one string"):
+        engine.generate(folder, ["a", "b"])

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import io
+import os
 import signal
 import sys
 import threading
@@ -17,10 +18,12 @@ from typing import TYPE_CHECKING, Any
 from steadyrun import console
 from steadyrun.cli import flags
 from steadyrun.errors import BadInput
+from steadyrun.recipes.lm.prompt import read_end
 from steadyrun.recipes.lm.sampling import Engine, Sampling
 
 if TYPE_CHECKING:
     from steadyrun.recipes.lm.generation import Stream
+    from steadyrun.recipes.lm.loading import Loaded
     from steadyrun.recipes.lm.tokenizer import Tokenizer
 
 _REMEMBERED_PIECES = 4096  # of a stream with no limit, for the report on copying
@@ -38,19 +41,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     sampling, engine = Sampling(**flags.given(args, Sampling)), Engine(**flags.given(args, Engine))
-    threads = flags.Machine(**flags.given(args, flags.Machine)).threads
+    machine = flags.Machine(**flags.given(args, flags.Machine))
     _check(args, sampling)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
     prompt = args.prompt
     if (piped := _read_once(sampling.prompt_file)) is not None:
         prompt, sampling = piped, dataclasses.replace(sampling, prompt_file=None)
+    elif sampling.prompt_file:
+        read_end(sampling.prompt_file, 1)  # to refuse a bad file before the model is loaded
 
-    session = _Session(sampling, as_json=args.json)
+    from steadyrun.recipes.lm.engine import load
+
+    machine.apply()
+    run = Path(args.target) if flags.target(args).is_run else None
+    session = _Session(load(args.target, engine), run, sampling, as_json=args.json)
     with contextlib.ExitStack() as stack:
         before = signal.signal(signal.SIGUSR1, lambda *_: session.clear())
         stack.callback(signal.signal, signal.SIGUSR1, before)
-        session.load(args.target, engine, threads)
         status = session.converse() if args.interactive else session.answer(prompt)
     if args.json:
         flags.print_json(session.records)
@@ -64,7 +72,7 @@ def _check(args: argparse.Namespace, sampling: Sampling) -> None:
         raise BadInput("Give only one of --prompt, --prompt-file and --interactive.")
     if args.json and sampling.limit is None:
         raise BadInput("--json prints at the end, so with --endless it needs --tokens.")
-    if path not in (None, "-") and not Path(str(path)).exists():
+    if path is not None and path != "-" and not os.path.exists(path):  # noqa: PTH110 (never raises)
         raise BadInput(f"There is no file {path}. Check --prompt-file.")
 
 
@@ -78,21 +86,15 @@ def _read_once(path: str | None) -> str | None:
 
 
 class _Session:
-    def __init__(self, sampling: Sampling, *, as_json: bool) -> None:
+    """Answers prompts. `run` is where to look for the training text, if the model is a run's."""
+
+    def __init__(
+        self, loaded: Loaded, run: Path | None, sampling: Sampling, *, as_json: bool
+    ) -> None:
         self.records: list[dict[str, Any]] = []
+        self._loaded, self._run = loaded, run
         self._sampling, self._as_json = sampling, as_json
         self._stream: Stream | None = None
-
-    def load(self, name: str, engine: Engine, threads: int | None) -> None:
-        import torch
-
-        from steadyrun.recipes.job import Target
-        from steadyrun.recipes.lm.engine import load
-
-        if threads:
-            torch.set_num_threads(threads)
-        self._loaded = load(name, engine)
-        self._run = Path(name) if Target(name).is_run else None
 
     def clear(self) -> None:
         if self._stream:
@@ -153,13 +155,15 @@ class _Session:
 
 def _report_copying(run: Path, tokenizer: Tokenizer, text: str) -> dict[str, Any] | None:
     from steadyrun.recipes.lm.copying import longest_copied
+    from steadyrun.recipes.lm.source import counted
 
     copied = longest_copied(run, tokenizer, text)
     if copied is None:
-        console.say("The training text is gone, so copying from it was not checked.")
+        console.say("The training text is gone or changed, so copying from it was not checked.")
         return None
     shown = copied.text if len(copied.text) <= 200 else copied.text[:200] + "..."
-    console.say(f"Longest span copied from the training text: {copied.tokens} tokens, {shown!r}")
+    length = counted(copied.tokens, "token")
+    console.say(f"Longest span copied from the training text: {length}, {shown!r}")
     return {"tokens": copied.tokens, "text": copied.text}
 
 

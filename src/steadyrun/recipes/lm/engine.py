@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import steadyrun as sr
+from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import loading
 from steadyrun.recipes.lm.generation import Stream, stream
@@ -20,11 +21,16 @@ _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def generate(target: str | os.PathLike[str], prompt: str = "", **settings: Any) -> Stream:
     """Continue `prompt` with a run, a model folder or a hub model, as an iterator of pieces.
 
-    The settings are the flags of `steadyrun generate`, with underscores:
+    The settings are the flags of `steadyrun generate` with underscores, except for `--json`,
+    `--interactive` and `--threads`:
 
         for piece in sr.generate("gpt2", "Once upon a time", tokens=50, seed=1):
             print(piece.text, end="")
     """
+    if not isinstance(target, str | os.PathLike):
+        raise BadInput(f"The target is a {type(target).__name__}. Expected a folder or a hub name.")
+    if not isinstance(prompt, str):
+        raise BadInput(f"The prompt is a {type(prompt).__name__}. Expected one string.")
     values = parse(declarations(Sampling) | declarations(Engine), settings)
     sampling = pick(Sampling, values)
     loaded = load(os.fspath(target), pick(Engine, values))

@@ -8,17 +8,16 @@ from typing import Self
 
 import torch
 
-from steadyrun import console, seeds
+from steadyrun import seeds
 from steadyrun.errors import BadInput
 from steadyrun.recipes.lm.choice import choose
 from steadyrun.recipes.lm.model import LanguageModel
+from steadyrun.recipes.lm.prompt import Prompt
 from steadyrun.recipes.lm.sampling import Sampling
 from steadyrun.recipes.lm.tokenizer import Tokenizer
 from steadyrun.recipes.lm.window import Window
-from steadyrun.recipes.reading import read_text
 
 _BETWEEN_TEXTS = "\n\n"  # how an endless stream shows the end-of-text token
-_LONGEST_TOKEN = 256  # characters; bounds how much of a huge prompt is tokenised
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,14 @@ class Stream(Iterator[Piece]):
             )
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
         self._size = sampling.window or model.positions
-        self._prompt = _Prompt(tokenizer, prompt, sampling.prompt_file, self._size)
+        self._prompt = Prompt(tokenizer, prompt, sampling.prompt_file, self._size)
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         self._is_stopping = self._is_clearing = False
         self._pieces = self._generate()
 
     @property
     def prompt(self) -> str:
+        """The text that is continued. That of a file may change at a reset."""
         return self._prompt.text
 
     def __next__(self) -> Piece:
@@ -128,44 +128,6 @@ class Stream(Iterator[Piece]):
         )
         window.append(tokens)
         return tokens.tolist()
-
-
-class _Prompt:
-    """The end of the prompt that fits in the window. A file's may change."""
-
-    def __init__(self, tokenizer: Tokenizer, text: str, path: str | None, size: int) -> None:
-        if text and path is not None:
-            raise BadInput("Give --prompt or --prompt-file, not both.")
-        self._tokenizer, self._path, self._size = tokenizer, path, size
-        self._longest = size * _LONGEST_TOKEN
-        self._is_readable = True
-        self._take(text if path is None else self._read(path))
-
-    def read_again(self) -> None:
-        if self._path is None:
-            return
-        try:
-            text, self._is_readable = self._read(self._path), True
-        except BadInput as error:  # an editor may be replacing the file just now
-            if self._is_readable:
-                console.warn(f"{error} Going on with the last prompt.")
-            text, self._is_readable = self.text, False
-        if text != self.text:
-            self._take(text)
-
-    def _read(self, path: str) -> str:
-        text = ""
-        for piece in read_text(path):
-            text = (text + piece)[-self._longest :]
-        return text
-
-    def _take(self, text: str) -> None:
-        ids = self._tokenizer.encode(text[-self._longest :])
-        if len(ids) > self._size:
-            console.warn(f"The prompt was cut to its last {self._size:,} tokens to fit the window.")
-        end = self._tokenizer.end_id
-        self.text = text
-        self.ids = ids[-self._size :] or (self._tokenizer.encode("\n") if end is None else [end])
 
 
 class _Transcript:
