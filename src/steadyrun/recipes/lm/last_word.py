@@ -23,10 +23,16 @@ def read_passages(files: Iterable[Path], settings: Score) -> Iterator[tuple[str,
             yield from ((f"{path}:{number}", line) for number, line in lines if line.strip())
             continue
         table = reading.open_table(
-            path, encoding=settings.encoding, separator=settings.separator, header=settings.header
+            path,
+            encoding=settings.encoding,
+            separator=settings.separator,
+            header=settings.header,
+            names=[settings.text_column],
         )
         column = table.text_column(settings.text_column)
-        yield from ((row.where, str(row.cells[column])) for row in table if row.cells[column])
+        for row in table:
+            if (text := reading.as_text(row.where, column, row.cells[column])).strip():
+                yield row.where, text
 
 
 def last_word_window(

@@ -17,7 +17,7 @@ from steadyrun.recipes.lm.loss import IGNORED
 from steadyrun.recipes.lm.model import LanguageModel
 from steadyrun.recipes.lm.prediction import Batch, Window, batch_size, pad, predict
 from steadyrun.recipes.lm.score_settings import LONGEST_USUAL_CONTEXT, Score
-from steadyrun.recipes.lm.source import Source
+from steadyrun.recipes.lm.source import Source, counted
 from steadyrun.recipes.lm.tiles import tile
 from steadyrun.recipes.lm.token_file import TokenFile
 from steadyrun.recipes.lm.tokenizer import Tokenizer
@@ -108,7 +108,7 @@ def _last_words(
     made = [last_word_window(where, text, tokenizer, context) for where, text in passages]
     if not made:
         raise BadInput(f"{source.label} holds no passage. Name a file with text in it.")
-    say(f"{source.label}: {len(made):,} passages")
+    say(f"{source.label}: {counted(len(made), 'passage')}")
     # Neighbours of one length need little padding.
     windows = sorted((window for window, _ in made), key=lambda window: -len(window[0]))
     tokens = sum(int((targets != IGNORED).sum()) for _, targets in windows)
@@ -127,8 +127,8 @@ def _measure(file: TokenFile, tokenizer: Tokenizer) -> _Amounts:
 
     tokens = size = 0
     for start in range(1, len(file), _BLOCK):
-        counted = file.trained(start, min(start + _BLOCK, len(file)))
-        edges = start + np.flatnonzero(np.diff(counted, prepend=False, append=False))
+        trained = file.trained(start, min(start + _BLOCK, len(file)))
+        edges = start + np.flatnonzero(np.diff(trained, prepend=False, append=False))
         for first, end in edges.reshape(-1, 2).tolist():
             tokens += end - first
             # The token before decides the spacing, and may begin the first character.
