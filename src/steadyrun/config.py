@@ -46,7 +46,7 @@ class Config(Settings):
     )
 
     # Update
-    lr: float | None = setting(None, "peak learning rate", least=0)
+    lr: float | None = setting(None, "peak learning rate", least=0, most=1e30)
     schedule: ScheduleName | Callable[[int], float] = setting(
         "constant", "how the rate moves after the warm-up"
     )
@@ -95,7 +95,7 @@ class Config(Settings):
     )
     compile: bool = setting(False, "compile the loss with torch.compile")
     deterministic: bool = setting(True, "on CUDA, use only kernels that repeat their bits")
-    threads: int | None = setting(None, "CPU threads per process", least=1)
+    threads: int | None = setting(None, "CPU threads per process", least=1, most=1024)
     parallel: Literal["ddp", "fsdp", "local"] = setting("ddp", "how processes share the work")
     sync_every: int = setting(16, "steps between averagings with --parallel local", least=1)
     debug: Literal["never", "start", "interrupt"] = setting(

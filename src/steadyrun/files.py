@@ -123,6 +123,8 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise BadInput(f"Cannot create {path}: {error.strerror}. Name another folder.") from None
     try:
         yield partial
+        for weights in partial.rglob("*.safetensors"):  # its writer ignores the umask
+            weights.chmod(partial.stat().st_mode & 0o666)
         for inner in (*partial.rglob("*"), partial):
             sync(inner)
         partial.replace(path)

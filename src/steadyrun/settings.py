@@ -15,6 +15,8 @@ import os
 import types
 import typing
 from collections.abc import Callable, Mapping
+from enum import Enum
+from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
 from steadyrun.errors import BadInput, unknown
@@ -127,7 +129,7 @@ def convert(raw: object, annotation: Any) -> Any:
         with contextlib.suppress(ValueError, OverflowError):
             return _convert(raw, option)
     wanted = " or ".join(filter(None, map(_describe, options(annotation))))
-    raise ValueError(f"expected {wanted}")
+    raise ValueError(f"expected {wanted or annotation}")
 
 
 def _convert(raw: Any, option: Any) -> Any:
@@ -154,6 +156,8 @@ def _convert(raw: Any, option: Any) -> Any:
     if origin is tuple:
         items = raw if isinstance(raw, list | tuple) else [raw]
         return tuple(_convert(item, typing.get_args(option)[0]) for item in items)
+    if isinstance(raw, str) and isinstance(option, type) and issubclass(option, PurePath | Enum):
+        return option(raw)
     raise ValueError
 
 

@@ -26,7 +26,7 @@ def test_an_encoded_file_trains_as_its_text_does(tmp_path, text, vocabulary, is_
     tokenizer, out = ("--tokenizer", "char" if is_char else vocabulary), tmp_path / "a.tokens"
     assert cli("encode", text, "--out", out, *tokenizer, "--json").json["documents"] == 30
     cli("train", "lm", out, *TINY, "--run", tmp_path / "encoded")
-    assert not cache.folder().exists()
+    assert not cache.folder("tokens").exists()
     cli("train", "lm", text, *TINY, *tokenizer, "--run", tmp_path / "plain")
     assert_identical(tmp_path / "encoded", tmp_path / "plain")
 

@@ -81,6 +81,7 @@ def test_bad_commands_are_refused_with_the_choices_and_the_run_is_unharmed(tmp_p
         "svae": "Did you mean 'save'",
         "set lrr=1": "Did you mean 'lr'",
         "set lr=nan": "finite number",
+        "set precision=auto": "Give a value",
         "set lr=-1": "at least 0",
         "set lr": "NAME=VALUE",
         "set seed=3": "Choose from",
@@ -282,3 +283,76 @@ def test_the_debugger_opens_at_the_start_and_on_ctrl_c(tmp_path, spawn):
     trainer.send_signal(signal.SIGINT)
     trainer.communicate(b"run.send('stop')\nc\n")
     assert "(Pdb)" in trainer.finish()
+
+
+def test_a_replay_scores_where_a_lowered_total_made_the_run_score(tmp_path):
+    stopped_at(tmp_path / "run", 5, steps=20, evals=toy.val())
+    sr.send(tmp_path / "run", "set", steps=5)
+    for steps in (20, 9):
+        toy.run(tmp_path / "run", steps=steps, evals=toy.val()).fit()
+    toy.run(tmp_path / "run", steps=9, evals=toy.val()).replay(tmp_path / "again")
+    assert [row["step"] for row in rows(tmp_path / "again") if "val/loss" in row] == [0, 5, 9]
+
+
+def test_commands_wait_for_an_evaluation_that_a_signal_cut_short(tmp_path):
+    def make(folder, **hooks):
+        hooks["rarer"] = toy.on_step(4, lambda run: run.send("set", eval_every=100))
+        return toy.run(folder, steps=9, evals=toy.val(), eval_every=4, hooks=hooks)
+
+    make(tmp_path / "whole").fit()
+    term = toy.on_step(4, lambda run: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(sr.Interrupted):
+        make(tmp_path / "cut", term=term).fit()
+    make(tmp_path / "cut").fit()
+    assert [row["step"] for row in rows(tmp_path / "cut") if "val/loss" in row] == [0, 4, 9]
+    assert_identical(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_a_flag_that_does_not_fit_the_live_settings_refuses_the_start(tmp_path):
+    stopped_at(tmp_path, 1, steps=9)
+    sr.send(tmp_path, "set", schedule="cosine")
+    stopped_at(tmp_path, 2, steps=9)
+    with pytest.raises(sr.BadInput, match="needs a total"):
+        toy.run(tmp_path, steps="forever", lr=0.5).fit()
+    options = {"evals": {"new": toy.Augmented(5)}, "best": "new/loss:min"}
+    assert toy.run(tmp_path, steps=4, **options).fit().best_step == 4
+
+
+def test_a_later_flag_wins_over_a_queued_set(tmp_path):
+    stopped_at(tmp_path, 1, steps=2)
+    sr.send(tmp_path, "set", lr=0.5, batch_size=3)
+    toy.run(tmp_path, steps=2, lr=0.002).fit()
+    assert (rates(tmp_path)[2], rows(tmp_path)[-1]["examples"]) == (0.002, 13)
+
+
+def test_a_hook_may_schedule_at_every_start(tmp_path):
+    def plan(run, event):
+        if isinstance(event, sr.events.Start):
+            run.send("set", lr=0.5, at=3)
+
+    for steps in (2, 4, 5):
+        toy.run(tmp_path, steps=steps, hooks={"plan": plan}).fit()
+    assert list(rates(tmp_path).values()) == [0.01] * 3 + [0.5] * 2
+    assert len([e for e in journal(tmp_path, "command") if e["origin"] == "hook"]) == 1
+
+
+def test_a_fork_has_the_settings_of_its_checkpoint_and_those_that_it_is_given(tmp_path):
+    parent, options = tmp_path / "parent", {"steps": 6, "keep_every": 2}
+    stopped_at(parent, 1, **options)
+    sr.send(parent, "set", lr=0.2)
+    stopped_at(parent, 4, **options)
+    toy.run(parent, batch_size=3, **options).fit()
+    sr.fork(parent, tmp_path / "branch", step=2, lr=0.01)
+    assert sr.read_settings(tmp_path / "branch")["batch_size"] == 10
+    toy.run(tmp_path / "branch", **options).fit()
+    assert list(rates(tmp_path / "branch").values()) == [0.01, 0.2] + [0.01] * 4
+    assert rows(tmp_path / "branch")[-1]["examples"] == 60
+
+
+def test_a_fork_on_other_data_measures_its_epochs_and_its_best_afresh(tmp_path):
+    toy.run(tmp_path / "parent", epochs=1, evals=toy.val()).fit()
+    sr.fork(tmp_path / "parent", tmp_path / "branch")
+    far = (toy.Augmented().x, toy.Augmented().y + 50)
+    task = sr.Task(toy.Augmented(97), toy.loss)
+    result = toy.run(tmp_path / "branch", epochs=1, tasks=task, evals={"val": far}).fit()
+    assert (result.step, result.best_step) == (10, 10)

@@ -46,6 +46,7 @@ def by_name(model, batch):
 
 TASKS = {
     "tensors": lambda: sr.Task((DATA.x, DATA.y), toy.loss),
+    "arrays": lambda: sr.Task((DATA.x.numpy(), DATA.y.numpy()), toy.loss),
     "one tensor": lambda: sr.Task(DATA.x, lambda model, x: model(x).square().mean()),
     "dict of tensors": lambda: sr.Task({"x": DATA.x, "y": DATA.y}, by_name),
     "list of dicts": lambda: sr.Task([{"x": x, "y": x[:1]} for x in DATA.x], by_name),
@@ -133,3 +134,21 @@ def test_every_example_is_as_likely_at_every_position():
 def test_weighted_draws_follow_their_weights():
     drawn = order.weighted(np.array([1.0, 0.0, 3.0]), 0, "train")(np.arange(20_000))
     assert np.bincount(drawn) / 20_000 == pytest.approx([0.25, 0, 0.75], abs=0.01)
+
+
+def test_a_loaders_epoch_is_as_long_as_it_says(tmp_path):
+    sampler = torch_data.WeightedRandomSampler(range(23), num_samples=50)
+    loaders = (
+        DataLoader(DATA, 11, shuffle=True, drop_last=True),
+        DataLoader(DATA, 5, sampler=sampler),
+    )
+    for number, loader in enumerate(loaders):
+        options = {"tasks": sr.Task(loader, toy.loss), "epochs": 2, "batch_size": None}
+        result = toy.run(tmp_path / str(number), model=toy.model(batch_norm=True), **options).fit()
+        assert result.step == 2 * len(loader)
+
+
+def test_each_tasks_loader_keeps_its_batch_size(tmp_path):
+    tasks = {str(size): sr.Task(DataLoader(DATA, size), toy.loss) for size in (8, 2)}
+    toy.run(tmp_path, tasks=sr.shares.round_robin(tasks), steps=2, batch_size=None).fit()
+    assert [rows(tmp_path)[-1][f"task/{size}/examples"] for size in (8, 2)] == [8, 2]

@@ -125,3 +125,22 @@ def test_the_defaults_never_fire_on_a_classifier_that_fits_real_data(tmp_path, b
 def test_a_diverged_process_exits_with_status_1(tmp_path, spawn):
     output = spawn(*toy.command(tmp_path / "run", steps=200, lr=1e30)).finish(status=1)
     assert "diverged" in output
+
+
+def test_a_lower_rate_after_divergence_applies_from_the_anchor(tmp_path):
+    options = {"steps": 60, "save_every": 5, "optimizer": lambda m: torch.optim.SGD(m.parameters())}
+    with pytest.raises(sr.Diverged):
+        toy.run(tmp_path / "run", lr=3, **options).fit()
+    toy.run(tmp_path / "run", lr=0.01, **options).fit()
+    toy.run(tmp_path / "calm", lr=0.01, **options).fit()
+    assert_identical(tmp_path / "run", tmp_path / "calm")
+
+
+def test_statistics_that_overflow_under_a_finite_loss_are_a_skip(tmp_path):
+    def loss(model, batch):
+        return toy.loss(model, (batch[0] * (1e20 if batch[2][0] == 10 else 1), batch[1]))
+
+    model, task = toy.model(batch_norm=True), sr.Task(toy.Augmented(), loss, shuffle=False)
+    toy.run(tmp_path, model=model, tasks=task, steps=3).fit()
+    assert skipped(tmp_path) == [2]
+    assert model[1].running_var.isfinite().all()

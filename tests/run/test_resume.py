@@ -272,3 +272,38 @@ def test_frozen_weights_can_be_left_out_and_are_then_checked(tmp_path):
     toy.run(tmp_path / "cut", model=partly_frozen(), **options).fit()
     assert_identical(tmp_path / "whole", tmp_path / "cut")
     assert list(sr.load_weights(tmp_path / "cut").tensors) == ["4.weight", "4.bias"]
+
+
+def test_what_a_hook_thaws_or_puts_in_eval_mode_stays_so(tmp_path):
+    def start(folder, **options):
+        model = toy.model()
+        model[0].requires_grad_(False)
+        thaw = toy.on_step(2, lambda run: (model[0].requires_grad_(True), model[3].eval()))
+        options |= {"optimizer": torch.optim.AdamW(model.parameters()), "hooks": {"thaw": thaw}}
+        toy.run(folder, model=model, steps=8, save_every=4, **options).fit()
+
+    start(tmp_path / "whole")
+    with pytest.raises(toy.Crash):
+        start(tmp_path / "cut", crash_at=6)
+    start(tmp_path / "cut")
+    assert_identical(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_scoring_leaves_a_table_that_lookups_rescale_alone(tmp_path):
+    for name, evals in {
+        "plain": None,
+        "scored": {"val": (torch.arange(50), torch.ones(50, 1))},
+    }.items():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(50, 4, max_norm=0.5), nn.Linear(4, 1))
+        task = sr.Task((torch.arange(50), torch.zeros(50, 1)), toy.loss)
+        toy.run(tmp_path / name, model=model, tasks=task, evals=evals, steps=3).fit()
+    assert saved_bytes(tmp_path / "plain") == saved_bytes(tmp_path / "scored")
+
+
+def test_an_optimizer_that_another_run_has_used_starts_from_its_own_rate(tmp_path):
+    model = toy.model()
+    optimizer = toy.adamw(model)
+    toy.run(tmp_path / "a", model=model, optimizer=optimizer, steps=3, schedule="cosine").fit()
+    toy.run(tmp_path / "b", model=model, optimizer=optimizer, steps=2).fit()
+    assert [row["lr"] for row in rows(tmp_path / "b")] == [0.01, 0.01]

@@ -102,18 +102,13 @@ def recipe_of(run: str) -> str:
 
 def merge(args: argparse.Namespace, recipe: str, before: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that someone has chosen, checked; "data" among them."""
-    declared = {k: v for g in groups(recipe).values() for k, v in settings.declarations(g).items()}
     if before.get("recipe", recipe) != recipe:
         raise BadInput(
             f"That run trains {before['recipe']}, not {recipe}. Name another folder for a new run."
         )
-    chosen = settings.parse(declared, {k: v for k, v in before.items() if k in declared})
-    from_flags = {name: raw for name, raw in vars(args).items() if name in declared}
-    for layer in (_from_file(args.config), from_flags):
-        values = settings.parse(declared, layer)
-        if values.keys() & _LENGTH:  # two spellings of one setting
-            chosen = {name: value for name, value in chosen.items() if name not in _LENGTH}
-        chosen |= values
+    declared = _declared(recipe)
+    recorded = settings.parse(declared, {k: v for k, v in before.items() if k in declared})
+    chosen = _overlaid(recorded, given(args, recipe))
     if "val" in chosen:
         chosen["val"] = tuple(map(_absolute, chosen["val"]))
     for name in ("init_from", "mirror"):
@@ -123,12 +118,29 @@ def merge(args: argparse.Namespace, recipe: str, before: Mapping[str, Any]) -> d
     return {**chosen, "data": tuple(map(_absolute, data))}
 
 
+def given(args: argparse.Namespace, recipe: str) -> dict[str, Any]:
+    """What this command line says, by its flags and its TOML file."""
+    declared = _declared(recipe)
+    from_flags = {name: raw for name, raw in vars(args).items() if name in declared}
+    return _overlaid(*(settings.parse(declared, x) for x in (_from_file(args.config), from_flags)))
+
+
 def recordable(values: Mapping[str, Any]) -> dict[str, Any]:
     """For settings.toml: it has no null, and must hold no secret."""
     kept = {k: "none" if v is None else v for k, v in values.items() if k not in _NEVER_RECORDED}
     if _CREDENTIALS.search(kept.get("mirror", "")):
         del kept["mirror"]
     return kept
+
+
+def _declared(recipe: str) -> dict[str, settings.Declaration]:
+    return {k: v for g in groups(recipe).values() for k, v in settings.declarations(g).items()}
+
+
+def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    if above.keys() & _LENGTH:  # two spellings of one setting
+        below = {name: value for name, value in below.items() if name not in _LENGTH}
+    return below | above
 
 
 def _from_file(path: str | None) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Machine(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "type of the forward pass; auto is bf16 on a GPU that has it, else fp32"
     )
-    threads: int | None = setting(None, "CPU threads", least=1)
+    threads: int | None = setting(None, "CPU threads", least=1, most=1024)
 
     def apply(self) -> None:
         if self.threads:

@@ -6,7 +6,11 @@ import steadyrun as sr
 from steadyrun import console, settings
 from steadyrun.cli import choices, flags
 from steadyrun.config import Config
+from steadyrun.control.changes import LIVE
+from steadyrun.errors import BadInput
 from steadyrun.folder import Folder
+
+_FIXED = ("optimizer", "freeze", "model", "layers", "heads", "width", "positions", "lora")
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -22,14 +26,24 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def execute(args: argparse.Namespace) -> None:
-    chosen = {}
+    given = choices.given(args, args.recipe) if args.recipe else {}
     if args.recipe:
-        before = {k: v for k, v in sr.read_settings(args.run).items() if k != "mirror"}
-        chosen = {"recipe": args.recipe, **choices.merge(args, args.recipe, before)}
-        settings.pick(Config, chosen)
-    step = sr.fork(args.run, args.new, step=args.step)
-    if chosen:
-        Folder(args.new).write_settings(choices.recordable(chosen))
+        before = sr.read_settings(args.run)
+        settings.pick(Config, choices.merge(args, args.recipe, before))
+        recorded = choices.merge(argparse.Namespace(config=None), args.recipe, before)
+        if fixed := [
+            name for name in _FIXED if name in given and given[name] != recorded.get(name)
+        ]:
+            raise BadInput(
+                f"A branch keeps its model and optimizer, so --{fixed[0]} cannot change. "
+                f"Begin a new run with --init-from {args.run} instead."
+            )
+    # Sent as a `set` too, so that a flag wins over a live change even if it repeats an older flag.
+    live = {name: value for name, value in given.items() if name in LIVE and value != "auto"}
+    step = sr.fork(args.run, args.new, step=args.step, **live)
+    if given:
+        chosen = choices.merge(args, args.recipe, sr.read_settings(args.new))
+        Folder(args.new).write_settings({"recipe": args.recipe, **choices.recordable(chosen)})
     how = f"`steadyrun resume {args.new}`" if args.recipe else "Its script, given that folder,"
     console.say(f"{args.new} branches off {args.run} at step {step}. {how} trains it.")
     if args.json:

@@ -73,6 +73,9 @@ def run_command(words: Sequence[str]) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except OSError as error:
+        console.say(f"error: {error}", any_rank=True)
+        return 1
     return status
 
 

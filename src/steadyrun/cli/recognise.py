@@ -17,7 +17,7 @@ def recipe_of(target: Target) -> str:
     if target.is_run:
         return choices.recipe_of(target.name)
     # Whatever cannot be told goes to lm, which has the most forms and explains what is wrong.
-    with contextlib.suppress(BadInput, OSError, ValueError, LookupError, TypeError):
+    with contextlib.suppress(BadInput, OSError, ValueError, LookupError, TypeError, AttributeError):
         folder, _ = hub.fetch(target.name, ["config.json", "steadyrun.json"])
         if (folder / "steadyrun.json").is_file():
             return str(json.loads((folder / "steadyrun.json").read_bytes())["recipe"])

@@ -38,6 +38,8 @@ def parse(values: Mapping[str, Any]) -> dict[str, Any]:
             raise unknown("live setting", spelled, [*LIVE, SHARE + "TASK"])
         elif (value := declared[name].parse(raw)) is None and name in _NEVER_NONE:
             raise BadInput(f"Bad {name} {raw!r}: expected a value.")
+        elif value == "auto":
+            raise BadInput(f"Only a start can choose {name} by itself. Give a value.")
         elif callable(value):
             raise BadInput(f"A function cannot be journaled. Give {name} by name.")
         else:

@@ -81,7 +81,7 @@ def standing(entries: Iterable[Entry]) -> list[Due]:
         elif kind == "replay":
             kept = [due for due in kept if due.lasting]
         elif kind == "rewind":
-            kept = list(_surviving(kept, entry["to"], entry["applied"]))
+            kept = list(_surviving(kept, entry))
     return sorted(kept, key=lambda due: due.step)
 
 
@@ -89,23 +89,23 @@ def overridden(agenda: list[Due], newer: Command, step: int) -> list[Due]:
     """After a crash, a newer value at an earlier step must not be undone by an older one."""
     if newer.name != "set" or newer.at is not None or newer.origin == "hook":
         return agenda
+    return [replace(d, command=without(d.command, newer)) if d.step > step else d for d in agenda]
+
+
+def without(older: Command, newer: Command) -> Command:
+    """`older` less the settings that `newer` gives, unless it was scheduled for its step."""
+    if older.name != "set" or older.at is not None:
+        return older
     names = newer.values.keys() | (_LENGTH if _LENGTH & newer.values.keys() else set())
-
-    def trimmed(due: Due) -> Due:
-        older = due.command
-        if older.name != "set" or older.at is not None or due.step <= step:
-            return due
-        values = {name: value for name, value in older.values.items() if name not in names}
-        return replace(due, command=replace(older, values=values))
-
-    return [trimmed(due) for due in agenda]
+    return replace(older, values={k: v for k, v in older.values.items() if k not in names})
 
 
-def _surviving(kept: list[Due], step: int, applied: list[str]) -> Iterable[Due]:
+def _surviving(kept: list[Due], rewind: Entry) -> Iterable[Due]:
+    step, applied = rewind["to"], rewind["applied"]
     for due in kept:
-        if due.command.id in applied or (due.command.at is not None and due.received < step):
+        if due.command.id in applied or (due.command.at is not None and due.received <= step):
             yield due
-        elif due.command.origin == "flag":  # the command line that is running still says so
+        elif due.command.origin == "flag" and rewind["flags_stand"]:
             yield replace(due, step=min(due.step, step))
 
 

@@ -29,8 +29,11 @@ class Inbox:
     def post(self, command: Command) -> Command:
         posted = replace(command, id=f"{time.time_ns()}-{new_id()}")
         files.make_folder(self._path)
-        files.write(self._file(posted.id, "command"), json.dumps(asdict(posted)).encode())
+        self.put(posted)
         return posted
+
+    def put(self, command: Command) -> None:
+        files.write(self._file(command.id, "command"), json.dumps(asdict(command)).encode())
 
     def waiting(self, known: set[str] | frozenset[str] = frozenset()) -> list[Command]:
         """The commands with no answer yet, in the order sent, but for those in `known`."""

@@ -34,14 +34,17 @@ def to_device(batch: Any, device: torch.device) -> Any:
         moved = copy.copy(batch)
         moved.update({name: to_device(value, device) for name, value in batch.items()})
         return moved
+    if hasattr(batch, "to"):  # such as a packed sequence, part of which must stay on the CPU
+        return batch.to(device)
     if isinstance(batch, tuple) and hasattr(batch, "_fields"):
         return type(batch)(*(to_device(item, device) for item in batch))
     if isinstance(batch, list | tuple):
         return type(batch)(to_device(item, device) for item in batch)
-    if hasattr(batch, "to"):
-        return batch.to(device)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        return dataclasses.replace(batch, **to_device(vars(batch), device))
+        record = copy.copy(batch)
+        for name in (field.name for field in dataclasses.fields(batch)):
+            object.__setattr__(record, name, to_device(getattr(batch, name), device))
+        return record
     return batch
 
 

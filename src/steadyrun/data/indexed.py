@@ -32,8 +32,9 @@ class Indexed:
         name: str,
         workers: int = 0,
         worker_init: Callable[[int], None] | None = None,
+        epoch: int | None = None,
     ) -> None:
-        self.size: int | None = len(dataset)
+        self.size: int | None = epoch or len(dataset)
         self._indices = order.by_blocks(sequence)
         self._examples = _Examples(dataset, collate, seed, name)
         self._name = name

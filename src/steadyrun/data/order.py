@@ -17,11 +17,11 @@ def sequential(size: int) -> Order:
     return lambda positions: positions % size
 
 
-def shuffled(size: int, seed: int, name: str) -> Order:
-    """Each example once per epoch, in an order of that epoch's own."""
+def shuffled(size: int, seed: int, name: str, epoch: int | None = None) -> Order:
+    """Each example once per epoch, in an order of that epoch's own; a short epoch ends early."""
 
     def order(positions: np.ndarray) -> np.ndarray:
-        epochs, offsets = np.divmod(positions, size)
+        epochs, offsets = np.divmod(positions, min(epoch or size, size))
         return permute(offsets, size, _mix(epochs.astype(np.uint64) ^ np.uint64(key(seed, name))))
 
     return order

@@ -49,6 +49,7 @@ class Reading:
     collate: Collate | None = None
     shuffle: bool = True
     workers: int | None = None
+    whole: bool = False  # every example counts, whatever a DataLoader would drop or draw
     subset: int | None = None  # read a fixed, seeded choice of this many examples
 
 
@@ -56,7 +57,7 @@ def open_source(data: Any, reading: Reading) -> Source:
     if isinstance(data, torch_data.DataLoader):
         return _open_loader(data, reading)
     if isinstance(data, tuple) and _are_columns(data, reading.name):
-        data = torch_data.TensorDataset(*data)
+        data = torch_data.TensorDataset(*map(torch.as_tensor, data))
     elif isinstance(data, Mapping) and _are_columns(list(data.values()), reading.name):
         data = torch_data.StackDataset(**data)
     if _is_indexed(data, reading.name):
@@ -69,19 +70,22 @@ def own_batch_size(data: Any) -> int | None:
 
 
 def _open_indexed(
-    dataset: Any, reading: Reading, weights: np.ndarray | None = None, worker_init: Any = None
+    dataset: Any,
+    reading: Reading,
+    weights: np.ndarray | None = None,
+    worker_init: Any = None,
+    epoch: int | None = None,
 ) -> Indexed:
     seed, name, size = reading.seed, reading.name, len(dataset)
-    sequence = order.shuffled(size, seed, name)
+    sequence = order.shuffled(size, seed, name, epoch)
     if reading.subset is not None and reading.subset < size:
         dataset = torch_data.Subset(dataset, np.sort(sequence(np.arange(reading.subset))).tolist())
     if not reading.shuffle:
-        sequence = order.sequential(len(dataset))
+        sequence = order.sequential(min(epoch or size, len(dataset)))
     elif weights is not None:
         sequence = order.weighted(weights, seed, name)
-    return Indexed(
-        dataset, sequence, reading.collate, seed, name, reading.workers or 0, worker_init
-    )
+    workers = reading.workers or 0
+    return Indexed(dataset, sequence, reading.collate, seed, name, workers, worker_init, epoch)
 
 
 def _open_loader(loader: torch_data.DataLoader[Any], reading: Reading) -> Source:
@@ -109,7 +113,11 @@ def _open_loader(loader: torch_data.DataLoader[Any], reading: Reading) -> Source
         reading = replace(reading, shuffle=reading.shuffle and getattr(sampler, "shuffle", False))
     elif kind is not torch_data.RandomSampler:
         return as_it_is()
-    return _open_indexed(dataset, reading, weights, loader.worker_init_fn)
+    epoch = len(dataset) if kind is torch_data.DistributedSampler else len(sampler)
+    epoch -= epoch % loader.batch_size if loader.drop_last else 0
+    return _open_indexed(
+        dataset, reading, weights, loader.worker_init_fn, None if reading.whole else epoch
+    )
 
 
 def _is_indexed(data: Any, name: str) -> bool:
@@ -127,7 +135,7 @@ def _is_indexed(data: Any, name: str) -> bool:
 
 
 def _are_columns(values: Sequence[Any], name: str) -> bool:
-    if not values or not all(isinstance(value, torch.Tensor) for value in values):
+    if not values or not all(isinstance(value, torch.Tensor | np.ndarray) for value in values):
         return False
     if len(lengths := {len(tensor) for tensor in values}) != 1:
         raise BadInput(f"The tensors of {name!r} differ in length: {sorted(lengths)}.")

@@ -32,6 +32,8 @@ class Stream:
         self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self._iterator: Iterator[Any] | None = None
         self._position = self._epoch = 0
+        if isinstance(data, Iterator) and getattr(data, "gi_suspended", False):
+            raise BadInput(f"The generator of {name!r} has been read from. Give a new one.")
         self._span = range(0)
         self._items: list[Any] = []
 

@@ -3,14 +3,14 @@
 import contextlib
 import posixpath
 import re
-import shutil
 import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from steadyrun import console, files
 from steadyrun.errors import BadInput, require
-from steadyrun.folder import FORMAT, Folder, new_id
+from steadyrun.folder import FORMAT, Folder
 from steadyrun.store.manifest import DATA_NAME, MANIFEST_NAME
 from steadyrun.store.shelf import INDEX, Shelf
 
@@ -33,25 +33,41 @@ class Remote:
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.name = redacted(url)
         fsspec = require("fsspec", "mirror")
-        if url.startswith("s3"):
+        if url.startswith(("s3://", "s3a://")):
             require("s3fs", "s3")
         try:
-            self._fs, root = fsspec.core.url_to_fs(
-                url, **{"skip_instance_cache": True, "use_listings_cache": False, **options}
-            )
+            self._fs, root = fsspec.core.url_to_fs(url, **{"skip_instance_cache": True, **options})
         except (ValueError, ImportError) as error:
             raise BadInput(f"Cannot use the mirror {self.name}: {redacted(error)}") from None
         self._root: str = root.rstrip("/")
-        self._is_bucket: bool = self._fs.async_impl  # where an upload appears all at once
+        self._is_bucket: bool = self._fs.async_impl
         self._sent: dict[str, object] = {}
         self._journal_lock = threading.Lock()
 
     def listing(self) -> dict[str, int]:
         """The size of each file. Raises unless the drive or bucket is really there."""
-        holder = self._root.partition("/")[0] if self._is_bucket else posixpath.dirname(self._root)
-        self._fs.info(holder)
-        found = self._fs.find(self._root, detail=True)
-        return {posixpath.relpath(path, self._root): info["size"] for path, info in found.items()}
+        self._fs.invalidate_cache()
+        if not (found := self._list(self._root)):
+            self._check_holder()
+        for inner in (_CHECKPOINTS, *_FOLDERS):
+            found += self._list(self._path(inner))
+        return {posixpath.relpath(info["name"], self._root): info["size"] for info in found}
+
+    def _list(self, path: str) -> list[dict[str, Any]]:
+        """Not `find`, to which a drive that cannot be read looks empty."""
+        try:
+            return [
+                info for info in self._fs.ls(path, detail=True) if info["name"].rstrip("/") != path
+            ]
+        except FileNotFoundError:
+            return []
+
+    def _check_holder(self) -> None:
+        if not self._is_bucket:
+            self._fs.info(posixpath.dirname(self._root))
+            return
+        with contextlib.suppress(PermissionError):  # credentials may cover just our prefix
+            self._fs.info(self._root.partition("/")[0])
 
     def check(self, folder: Folder) -> dict[str, int]:
         """The listing, after refusing a mirror that is not this run's to write."""
@@ -88,7 +104,7 @@ class Remote:
                 continue  # ours knows more
             files.make_folder((folder.path / name).parent)
             with self._fs.open(self._path(name), "rb") as source:
-                files.write(folder.path / name, iter(lambda: source.read(1 << 22), b""))
+                files.write(folder.path / name, _blocks(source))
         (folder.path / _FETCHING).unlink()
 
     def send_journal(self, folder: Folder) -> None:
@@ -120,14 +136,14 @@ class Remote:
                 self._send_if_changed(folder, name)
             self.send_journal(folder)
             for name, file in opened.items():
-                self._put(f"{_CHECKPOINTS}/{name}", file)
+                self._put(f"{_CHECKPOINTS}/{name}", _blocks(file))
         contents = {name: manifest.to_bytes() for name, manifest in sorted(shelf.manifests.items())}
         index = files.seal({"format": FORMAT, "manifests": list(contents)})
         for name, content in {**contents, INDEX: index}.items():
             if self._sent.get(path := f"{_CHECKPOINTS}/{name}") != (
                 mark := files.checksum(content)
             ):
-                self._put(path, content)
+                self._put(path, [content])
                 self._sent[path] = mark
         self._prune(there, {*wanted, *contents})
 
@@ -144,19 +160,27 @@ class Remote:
             mark = (path.stat().st_size, path.stat().st_mtime_ns)
             if self._sent.get(name) != mark:
                 with path.open("rb") as file:
-                    self._put(name, file)
+                    self._put(name, _blocks(file))
                 self._sent[name] = mark
 
-    def _put(self, name: str, content: bytes | IO[bytes]) -> None:
-        target = path = self._path(name)
+    def _put(self, name: str, chunks: Iterable[bytes]) -> None:
+        """The file appears whole, or not at all."""
+        path = self._path(name)
         if not self._is_bucket:
-            self._fs.info(posixpath.dirname(self._root))  # or an absent drive would be "created"
-            self._fs.makedirs(posixpath.dirname(target), exist_ok=True)
-            path = posixpath.join(posixpath.dirname(target), files.TEMPORARY + new_id())
-        with self._fs.open(path, "wb") as file:
-            file.write(content) if isinstance(content, bytes) else shutil.copyfileobj(content, file)
-        if path != target:
-            self._fs.mv(path, target)
+            self._check_holder()  # or a drive that is gone would be "created"
+            self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        if "file" in self._fs.protocol:
+            files.write(Path(path), chunks)
+            return
+        file = self._fs.open(path, "wb", autocommit=False)
+        try:
+            with file:
+                for chunk in chunks:
+                    file.write(chunk)
+        except BaseException:
+            file.discard()
+            raise
+        file.commit()
 
     def _get(self, name: str) -> bytes:
         try:
@@ -177,6 +201,10 @@ def _is_mirrored(name: str) -> bool:
     parent, base = posixpath.split(name)
     inside = parent in (_CHECKPOINTS, *_FOLDERS) and not base.startswith(".")
     return inside or name in (*_FILES, _JOURNAL)
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(1 << 22), b"")
 
 
 def _read(path: Path) -> bytes:

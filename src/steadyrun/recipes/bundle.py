@@ -58,8 +58,6 @@ class Bundle:
             for name, content in self.assets.items():
                 (folder / name).write_bytes(content)
             safetensors.torch.save_model(model, str(folder / WEIGHTS), {"format": "pt"})
-            # safetensors makes its file private, whatever the umask says.
-            (folder / WEIGHTS).chmod((folder / MANIFEST).stat().st_mode)
 
 
 def open_bundle(target: Target, recipe: str) -> Bundle:

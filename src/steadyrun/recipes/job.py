@@ -11,6 +11,7 @@ A recipe is a package with these modules:
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -94,7 +95,8 @@ class Target:
 
     @property
     def is_run(self) -> bool:
-        return (Path(self.name) / "run.json").is_file()
+        # Unlike Path.is_file, this bears a name too long to be a path.
+        return os.path.isfile(Path(self.name, "run.json"))  # noqa: PTH113
 
 
 @dataclass(frozen=True)

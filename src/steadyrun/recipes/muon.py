@@ -52,11 +52,6 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         for parameter in (p for group in self.param_groups for p in group["params"]):
-            if hasattr(parameter, "device_mesh"):
-                raise BadInput(
-                    "Muon needs whole matrices, and these are sharded. "
-                    "Use --parallel ddp, or --optimizer adamw."
-                )
             if parameter.ndim < 2:
                 raise BadInput("Muon trains only matrices. Give the other parameters to AdamW.")
 
@@ -76,12 +71,27 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(parameter)
             state["momentum"].lerp_(parameter.grad, 1 - momentum)
-            directions.append(parameter.grad.lerp(state["momentum"], momentum).flatten(1))
+            directions.append(_whole(parameter.grad.lerp(state["momentum"], momentum)).flatten(1))
         for parameter, update in zip(batch, orthogonalise(directions), strict=True):
             if weight_decay:
                 parameter.mul_(1 - lr * weight_decay)
             size = _ADAM_RMS * math.sqrt(max(update.shape))
-            parameter.sub_(update.reshape(parameter.shape), alpha=lr * size)
+            parameter.sub_(_cut_like(update.reshape(parameter.shape), parameter), alpha=lr * size)
+
+
+def _whole(matrix: Any) -> Any:
+    """Under FSDP each rank holds some rows, and orthogonalising needs them all."""
+    return matrix.full_tensor() if hasattr(matrix, "device_mesh") else matrix
+
+
+def _cut_like(update: Tensor, parameter: Any) -> Tensor:
+    if not hasattr(parameter, "device_mesh"):
+        return update
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(
+        update, parameter.device_mesh, parameter.placements, src_data_rank=None
+    )
 
 
 def orthogonalise(matrices: list[Tensor]) -> list[Tensor]:
@@ -128,7 +138,7 @@ def _true_fp32() -> Iterator[None]:
 def _batches(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     alike = defaultdict(list)
     for parameter in parameters:
-        side = min(len(parameter), parameter[0].numel())
+        side = min(len(parameter), parameter.numel() // len(parameter))
         alike[side, parameter.device].append(parameter)
     for members in alike.values():
         size = max(1, _BATCH_ENTRIES // max(p.numel() for p in members))
@@ -142,7 +152,7 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
         parameter
         for name, parameter in model.named_parameters()
         if parameter.ndim >= 2
-        and min(len(parameter), parameter[0].numel()) > 1
+        and min(len(parameter), parameter.numel() // len(parameter)) > 1
         and parameter not in tables
         and _OUTPUT_LAYERS.isdisjoint(name.split(".")[-2:])
     }

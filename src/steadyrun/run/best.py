@@ -12,6 +12,7 @@ _DEFAULT = "val/loss"
 @dataclass
 class Best:
     goal: str | None = None  # as in "val/loss:min"
+    data: str | None = None  # the fingerprint of the set; a fork may score another
     score: float | None = None
     step: int | None = None
     mark: float | None = None  # the score that last renewed the patience
@@ -22,10 +23,13 @@ class Best:
     def metric(self) -> str:
         return (self.goal or "").rpartition(":")[0]
 
-    def observe(self, step: int, scores: Mapping[str, float | None], config: Config) -> bool:
+    def observe(
+        self, step: int, scores: Mapping[str, float | None], config: Config, sets: Mapping[str, str]
+    ) -> bool:
         """Take an evaluation's scores into account. True if they are the best yet."""
-        if (goal := goal_of(config, scores)) != self.goal:
-            vars(self).update(vars(Best(goal)))
+        goal = goal_of(config, scores)
+        if (goal, data := sets.get((goal or "").partition("/")[0])) != (self.goal, self.data):
+            vars(self).update(vars(Best(goal, data)))
         if goal is None:
             return False
         score, sign = scores[self.metric], 1 if goal.endswith(":max") else -1

@@ -99,7 +99,9 @@ class Evaluator:
         if isinstance(spec.data, Iterator):
             raise BadInput(f"The set {name!r} can be read only once. Expected a dataset or a list.")
         self.name, self.spec, self._loss, self._seed = name, spec, spec.loss, seed
-        self._reading = Reading(f"eval {name}", seed, spec.collate, False, workers, spec.examples)
+        self._reading = Reading(
+            f"eval {name}", seed, spec.collate, False, workers, whole=True, subset=spec.examples
+        )
         sizes = [n for n in (self._open().size, spec.examples) if n is not None]
         self.size = min(sizes, default=None)
 

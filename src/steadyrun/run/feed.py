@@ -9,7 +9,7 @@ from typing import Any
 from steadyrun.config import Config
 from steadyrun.data import batches
 from steadyrun.data.request import Request
-from steadyrun.data.source import Reading, open_source
+from steadyrun.data.source import Reading, open_source, own_batch_size
 from steadyrun.errors import BadInput
 from steadyrun.run.plan import FUNCTION, Plan
 from steadyrun.run.progress import Progress
@@ -50,6 +50,10 @@ class Feed:
             )
             for name, task in tasks.items()
         }
+        # With no batch size given, each DataLoader keeps its own; a live change scales them all.
+        own = {} if config.batch_size else {k: own_batch_size(t.data) for k, t in tasks.items()}
+        self.own_batch_size = first = next(filter(None, own.values()), None)
+        self._scales = {name: size / first for name, size in own.items() if size and first}
 
     @property
     def epoch(self) -> int | None:
@@ -87,8 +91,10 @@ class Feed:
 
     def request(self, name: str, plan: Plan, progress: Progress) -> Request:
         source, config, world = self.sources[name], plan.config, self._world
-        size = world.size if source.batched else config.batch_size or 1
-        micro_size = 1 if source.batched else micro_batch_size(config, world.size)
+        size = max(round((config.batch_size or 1) * self._scales.get(name, 1)), 1)
+        micro_size = micro_batch_size(config, world.size, size)
+        if source.batched:
+            size, micro_size = world.size, 1
         if len(self.tasks) == 1 and (limit := plan.position_limit) is not None:
             size = min(size, limit - progress.positions)
         cursor = progress.cursors.get(name, 0)
@@ -145,6 +151,6 @@ class Feed:
         return candidates[-1]
 
 
-def micro_batch_size(config: Config, ranks: int) -> int:
-    whole = math.ceil((config.batch_size or 1) / ranks)
-    return min(config.micro_batch_size or whole, config.batch_size or 1)
+def micro_batch_size(config: Config, ranks: int, batch_size: int | None = None) -> int:
+    batch_size = batch_size or config.batch_size or 1
+    return min(config.micro_batch_size or math.ceil(batch_size / ranks), batch_size)

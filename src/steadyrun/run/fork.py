@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun import files
-from steadyrun.control import status
-from steadyrun.control.journal import Journal
+from steadyrun.control import changes, status
+from steadyrun.control.commands import Command
+from steadyrun.control.inbox import Inbox
+from steadyrun.control.journal import Entry, Journal
 from steadyrun.errors import Damaged
 from steadyrun.folder import Folder, Location, new_id, read_assets, read_toml
 from steadyrun.store import metrics
@@ -17,15 +19,19 @@ from steadyrun.store.shelf import Shelf
 _NOT_INHERITED = ("mirror", "notify")
 
 
-def fork(run: Location, new: Location, *, step: int | None = None) -> int:
+def fork(run: Location, new: Location, *, step: int | None = None, **settings: Any) -> int:
     """Make `new` a run that goes on from a checkpoint of `run`, by default the newest.
 
-    Returns the step. The first start of the new run may change any setting, the seed and the data.
+    `settings` are set on it, as by `send`. Its first start may also bring another seed or other
+    data, but not another model or optimizer. Returns the step.
     """
     source = Folder.existing(run)
     shelf = Shelf(source)
     manifest = shelf.state_at(step)
+    values = changes.parse(settings) if settings else None
     copy_run(source, Path(new), shelf, manifest)
+    if values:
+        Inbox(Folder(new)).post(Command("set", values=values))
     return manifest.step
 
 
@@ -41,7 +47,11 @@ def copy_run(
     with files.new_folder(new) as path:
         folder = Folder(path)
         folder.describe(read_assets(source.path))
-        settings = read_toml(source.settings)
+        entries = Journal(source).entries
+        given = _given_at(manifest, entries)
+        settings = read_toml(source.settings) | (
+            {} if replay else {k: given.get(k) for k in changes.LIVE}
+        )
         folder.write_settings({k: v for k, v in settings.items() if k not in _NOT_INHERITED})
         _copy_checkpoints(shelf, Shelf(folder), manifest)
 
@@ -49,14 +59,35 @@ def copy_run(
             lambda r: r["step"] <= manifest.step, metrics.read(source.metrics)
         )
         files.write(folder.metrics, [b"".join(map(metrics.encode, rows))])
-        files.write(folder.journal, map(files.seal, Journal(source).entries))
+        files.write(folder.journal, map(files.seal, entries))
         journal = Journal(folder)
         if not replay:
-            journal.append("rewind", manifest.step, id=new_id(), **turn_to(manifest))
+            journal.append(
+                "rewind", manifest.step, id=new_id(), flags_stand=False, **turn_to(manifest)
+            )
         kind = "replay" if replay else "fork"
-        journal.append(kind, manifest.step, source=source.path.name, run=folder.read_marker()["id"])
+        journal.append(
+            kind,
+            manifest.step,
+            source=source.path.name,
+            given=given,
+            run=folder.read_marker()["id"],
+        )
         steps = manifest.state["loop"]["plan"]["total"]
         status.publish(folder, status.Status(state="stopped", step=manifest.step, steps=steps))
+
+
+def _given_at(manifest: Manifest, entries: list[Entry]) -> dict[str, Any]:
+    """The settings as the starts had given them by then; live changes come on top."""
+    given: dict[str, Any] = dict(manifest.state["loop"]["plan"]["values"])
+    for entry in entries:
+        if entry["kind"] == "began":
+            break
+        given |= entry.get("given", {})
+    for entry in entries:
+        if entry.get("origin") == "flag" and entry["id"] in turn_to(manifest)["applied"]:
+            given |= entry["values"]
+    return given
 
 
 def _copy_checkpoints(source: Shelf, target: Shelf, manifest: Manifest) -> None:

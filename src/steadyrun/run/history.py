@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from steadyrun import files
@@ -22,7 +23,7 @@ def roll_back(trainer: Trainer, cause: str) -> None:
     shelf = trainer.saver.settled_shelf()
     rescued = trainer.folder.aside / _RESCUED
     if guard.tries >= config.rollbacks:
-        trainer.journal.decide("diverged", step, cause=cause)
+        trainer.journal.append("diverged", step, cause=cause, anchor=guard.anchor)
         kept = f" The last checkpoint before the trouble is the run {rescued}." * rescued.is_dir()
         raise Diverged(
             f"Training diverged at step {step} ({cause}), and {guard.tries} rollbacks did not cure "
@@ -57,10 +58,15 @@ def pass_over(trainer: Trainer, cursors: dict[str, int], tries: int, trouble: in
 
 
 def rewind(trainer: Trainer, step: int) -> str:
+    if any(isinstance(task.data, Iterator) for task in trainer.setup.tasks.values()):
+        raise BadInput("This run reads from an iterator, which cannot go back.")
     manifest = trainer.saver.settled_shelf().state_at(step)
     if damage := recovery.problems(trainer.folder, manifest, trainer.world):
         raise BadInput(f"Cannot rewind to step {step}: {next(iter(damage.values()))}.")
     left = trainer.progress.step
-    trainer.journal.append("rewind", left, id=trainer.new_id(), **fork.turn_to(manifest))
+    # The command line that is running still says what it says, so its flags stand.
+    trainer.journal.append(
+        "rewind", left, id=trainer.new_id(), flags_stand=True, **fork.turn_to(manifest)
+    )
     trainer.go_back()
     return f"Back from step {left}. Its curve and checkpoints are in {trainer.folder.aside}."

@@ -173,7 +173,7 @@ def _publish(trainer: Trainer, state: status.State, message: str) -> None:
 
     def write() -> None:
         status.publish(trainer.folder, last, durable=True)
-        for command, answer in trainer.cleanup_answers if state != "failed" else ():
+        for command, answer in trainer.steering.answers_at_end if state != "failed" else ():
             trainer.watcher.inbox.answer(command, answer)
 
     files.persist(write, f"write {trainer.folder.status}")

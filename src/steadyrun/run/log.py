@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _WINDOW = 50  # steps that the rates are taken over
 _SMOOTHING = 0.95
+_OURS = frozenset({"step", "loss", "lr", "skipped", "grad_norm", "examples"})
 
 
 class Log:
@@ -63,11 +64,11 @@ class Log:
             row["skipped"] = True
         else:
             row |= {
-                **outcome.values,
-                "grad_norm": outcome.norm,
-                **row,
-                "loss": outcome.values["loss"],
+                f"loss/{k}" if k in _OURS else k: v
+                for k, v in outcome.values.items()
+                if k != "loss"
             }
+            row |= {"loss": outcome.values["loss"], "grad_norm": outcome.norm}
             self._smoothed = _SMOOTHING * self._smoothed + row["loss"]
             self._smoothed_weight = _SMOOTHING * self._smoothed_weight + 1
         row["examples"] = work.examples_so_far
@@ -97,8 +98,10 @@ class Log:
     def add(self, values: Mapping[str, Any]) -> None:
         """Put more into this step's row, which is then written whatever the interval."""
         progress = self._trainer.progress
+        if taken := sorted(_OURS & values.keys()):
+            raise BadInput(f"The run logs {taken[0]!r} itself. Log yours under another name.")
         try:
-            numbers = {str(name): float(value) for name, value in values.items() if name != "step"}
+            numbers = {str(name): float(value) for name, value in values.items()}
         except (TypeError, ValueError, RuntimeError):
             raise BadInput(f"Expected a dict of single numbers to log, not {values!r}.") from None
         progress.row = {"step": progress.step, **progress.row, **metrics.finite(numbers)}

@@ -1,5 +1,6 @@
 """The user's optimizers, as one. They are touched only when a rate or decay has to change."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,11 @@ class Optimizers:
                 f"The optimizer is a {type(made).__name__}. Expected a function of the model "
                 "that returns a torch optimizer, or a dict of them."
             )
+        for optimizer in self.named.values():
+            closure = inspect.signature(optimizer.step).parameters.get("closure")
+            if closure and closure.default is closure.empty:
+                kind = type(optimizer).__name__
+                raise BadInput(f"{kind} needs a closure. Expected an optimizer that steps alone.")
         self.parameters = [p for group in self.groups for p in group["params"]]
         if not {id(p) for p in self.parameters} <= {id(p) for p in model.parameters()}:
             raise BadInput(
@@ -36,7 +42,7 @@ class Optimizers:
         self._lead = next((index for index, rate in enumerate(rates) if rate), 0)
         self.own_lr, self.own_decay = float(rates[self._lead]), max(decays)
         self._steering: dict[str, Any] = {
-            "lr": self.own_lr,
+            "lr": self.groups[self._lead].get("steered_lr", self.own_lr),
             "weight_decay": self.own_decay,
             "lr_ratios": [float(rate) / self.own_lr if self.own_lr else 1.0 for rate in rates],
             "weight_decay_ratios": [
@@ -51,7 +57,13 @@ class Optimizers:
 
     def steer(self, lr: float, weight_decay: float) -> float:
         """Scale every group in proportion, and return the rate that the leading group has."""
-        groups = self.groups
+        if len(groups := self.groups) != len(self._steering["lr_ratios"]):
+            raise BadInput(
+                "A parameter group was added during the run, which a resume could not rebuild. "
+                "Give the optimizer all its groups at the start; frozen parameters are left alone."
+            )
+        if lr != self._steering["lr"]:
+            groups[self._lead]["steered_lr"] = lr  # for another run that is given this optimizer
         for name, value in (("lr", lr), ("weight_decay", weight_decay)):
             if value != self._steering[name]:
                 self._steering[name] = value

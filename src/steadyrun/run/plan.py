@@ -83,9 +83,11 @@ class Plan:
         curve = {"total": self.total, "origin": self.origin, "level": self.level}
         return {"values": self.recorded(), **curve}
 
-    def restored(self, state: Mapping[str, Any], given: Config) -> "Plan":
-        plan = self._with(state["values"], given)
-        return replace(plan, total=state["total"], origin=state["origin"], level=state["level"])
+    def restored(self, state: Mapping[str, Any], progress: Progress, given: Config) -> "Plan":
+        plan = replace(
+            self._with(state["values"], given), origin=state["origin"], level=state["level"]
+        )
+        return plan.measured(progress)  # a fork may have epochs of another size
 
     def _with(self, values: Mapping[str, Any], given: Config) -> "Plan":
         shares, fields = dict(self.shares), {}

@@ -18,6 +18,8 @@ from steadyrun.run.plan import Plan
 from steadyrun.run.setup import Setup
 from steadyrun.world import World
 
+FROZEN = "choice of frozen tensors"
+
 
 def describe_model(model: nn.Module) -> dict[str, Any]:
     parameters = list(model.parameters())
@@ -31,14 +33,13 @@ def describe_model(model: nn.Module) -> dict[str, Any]:
 
 def identity(setup: Setup, data: Mapping[str, str], evals: Mapping[str, str]) -> dict[str, Any]:
     """What must stay the same for the run to go on, by the names that a refusal shows."""
-    model = setup.model
-    frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
+    model, frozen = setup.model, setup.frozen
     record = {
         "seed": setup.config.seed,
         "tasks": sorted(setup.tasks),
         **{f"data of {name}": fingerprint for name, fingerprint in data.items()},
         **{f"data of the set {name}": fingerprint for name, fingerprint in evals.items()},
-        "choice of frozen tensors": f"{len(frozen)} ({_digest(frozen)})",
+        FROZEN: f"{len(frozen)} ({_digest(frozen)})",
         **setup.about.identity,
     }
     if not setup.about.identity:

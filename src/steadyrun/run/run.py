@@ -17,8 +17,8 @@ from steadyrun.control.signals import Signals
 from steadyrun.errors import BadInput, Error, Interrupted
 from steadyrun.folder import Folder, Location
 from steadyrun.run import evaluation, lifetime, replay
-from steadyrun.run.setup import About, Offered, Setup
-from steadyrun.run.steering import BUILT_IN
+from steadyrun.run.actions import BUILT_IN
+from steadyrun.run.setup import About, Offered, Setup, frozen_names
 from steadyrun.run.task import Task
 from steadyrun.run.trainer import Trainer
 from steadyrun.run.warm_start import WarmStart
@@ -70,6 +70,9 @@ class Run:
                 raise BadInput(f"Expected {what} as a dict by name, not a {type(given).__name__}.")
         if not isinstance(init_from, WarmStart | None):
             init_from = WarmStart(init_from)
+        if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
+            # The wrapper from torch.compile would put its own prefix on every saved name.
+            model, config = inner, replace(config, compile=True)
         self._setup = Setup(
             folder=Folder(folder),
             model=model,
@@ -85,6 +88,7 @@ class Run:
             about=about or About(),
             save_frozen=save_frozen,
         )
+        self._setup.frozen.extend(frozen_names(model))
         self._trainer: Trainer | None = None
 
     def fit(self, *, since: float | None = None) -> Result:
@@ -117,7 +121,7 @@ class Run:
         A `lasting` command is applied again at its step after a crash, and in a replay; what it
         changes must be part of the saved state. What it returns is the sender's answer.
         """
-        if (name := name or function.__name__) in BUILT_IN:
+        if (name := name or function.__name__) in ("set", *BUILT_IN):
             raise BadInput(f"{name} is a built-in command. Choose another name.")
         self._setup.commands[name] = Offered(function, lasting)
         return function

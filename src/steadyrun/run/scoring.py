@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -27,13 +28,22 @@ _SMALL_MODEL = 1_000_000
 class Scorer:
     def __init__(self, trainer: Trainer) -> None:
         config = trainer.setup.config
-        self.timer = intervals.Timer()
-        self.last_step: int | None = None  # of the last evaluation, whether or not it counted
+        self._timer = intervals.Timer()
+        self._last_step: int | None = None  # of the last evaluation, whether or not it counted
         self.evaluators = [
             Evaluator(name, spec, config.seed, config.loader_workers)
             for name, spec in trainer.setup.evals.items()
         ]
         self._trainer = trainer
+        if self.evaluators and isinstance(config.eval_every, str) and config.eval_every != "never":
+            console.say(
+                "Evaluations by time only report: just the first and the last count toward the "
+                "best weights and the patience."
+            )
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {evaluator.name: evaluator.fingerprint() for evaluator in self.evaluators}
 
     def default_interval(self, batch_size: int, parameters: int) -> int:
         """Steps between evaluations, from sizes alone: a timing would reach the best weights."""
@@ -54,6 +64,12 @@ class Scorer:
             step == 0 or trainer.finished or intervals.on_step(trainer.plan.config.eval_every, step)
         )
 
+    @property
+    def report_due(self) -> bool:
+        trainer = self._trainer
+        passed = self._timer.passed(trainer.plan.config.eval_every)
+        return passed and bool(self.evaluators) and self._last_step != trainer.progress.step
+
     def score_if_due(self) -> None:
         """An evaluation that counts. One that a signal cuts short is made again on resume."""
         trainer = self._trainer
@@ -64,7 +80,7 @@ class Scorer:
         for task in trainer.setup.tasks.values():
             if isinstance(task.share, Adaptive) and task.share.metric not in scores:
                 raise unknown("metric for an adaptive share", task.share.metric, scores)
-        improved = trainer.best.observe(progress.step, progress.scores, config)
+        improved = trainer.best.observe(progress.step, progress.scores, config, self.fingerprints)
         trainer.saver.changed = True
         trainer.log.add(scores)
         self._show(scores, " (best)" if improved and progress.step else "")
@@ -90,7 +106,7 @@ class Scorer:
 
     def _score(self) -> dict[str, float] | None:
         trainer, scores = self._trainer, dict[str, float]()
-        self.last_step = trainer.progress.step
+        self._last_step = trainer.progress.step
         config, world = trainer.plan.config, trainer.world
         size = micro_batch_size(config, world.size)
         with trainer.scoring_weights():
@@ -103,7 +119,7 @@ class Scorer:
                     write_outputs(
                         trainer.folder, evaluator.name, trainer.progress.step, scored.outputs
                     )
-        self.timer.restart()
+        self._timer.restart()
         return scores
 
     def _show(self, scores: Mapping[str, float], remark: str) -> str:

@@ -47,10 +47,16 @@ class Setup:
     init_from: WarmStart | None
     about: About
     save_frozen: bool
+    # As the script made the model, before any hook or restore has changed it.
+    frozen: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
             raise BadInput(f"The model is a {type(self.model).__name__}. Expected an nn.Module.")
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise BadInput(
+                "The model has lazy layers. Call it on a batch first, to give them sizes."
+            )
         if not isinstance(self.config, Config):
             raise BadInput("Expected config=steadyrun.Config(steps=..., ...).")
         for name, hook in self.hooks.items():
@@ -69,6 +75,10 @@ class Setup:
             raise unknown("evaluation set for the best weights", scored, self.evals)
         if self.config.patience and not self.evals:
             raise BadInput("patience needs something to score. Add an evaluation set named val.")
+
+
+def frozen_names(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
 
 
 def has_state(thing: object) -> bool:

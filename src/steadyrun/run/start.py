@@ -4,19 +4,16 @@ import contextlib
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from steadyrun import console, events, files
 from steadyrun.control import lock
-from steadyrun.control.commands import Command
 from steadyrun.control.inbox import Answer, Inbox
-from steadyrun.control.journal import Entry, Journal
+from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, Damaged
 from steadyrun.folder import FORMAT, Folder, new_id
-from steadyrun.run import record, recovery, warm_start, weights
-from steadyrun.run.best import goal_of
+from steadyrun.run import amendments, record, recovery, warm_start, weights
 from steadyrun.run.trainer import Trainer
 
 _SENDING_SECONDS = 60
@@ -68,16 +65,16 @@ def start(trainer: Trainer) -> None:
             "weights there, and `steadyrun fork` its whole state."
         )
     half_cleared = journal.last("began") and not found.manifest
-    if changed or half_cleared:
+    if changed or half_cleared or (false_start and setup.init_from):
         world.on_chief(lambda: _clear(setup.folder))
         (journal, found), previous = _read(trainer), None
-    changes = _changes(trainer, previous, found, given)
+    changes = amendments.changed_flags(trainer, found.manifest, given)
+    if found.manifest and amendments.retry_after_divergence(trainer, found.shelf, changes):
+        journal, found = _read(trainer)
 
     run_id = world.on_chief(lambda: _describe(trainer, journal, given))
     step = found.manifest.step if found.manifest else 0
-    if changes and journal.last("start", "replay") is previous:
-        command = Command("set", values=changes, origin="flag", id=trainer.new_id())
-        journal.append("command", step, **asdict(command), lasting=True)
+    amendments.journal_flags(trainer, step, changes)
     journal.append(
         "start",
         step,
@@ -122,33 +119,15 @@ def _read(trainer: Trainer) -> tuple[Journal, recovery.Recovery]:
 
 def _identity(trainer: Trainer) -> dict[str, Any]:
     data = {name: source.fingerprint() for name, source in trainer.feed.sources.items()}
-    evals = {evaluator.name: evaluator.fingerprint() for evaluator in trainer.scorer.evaluators}
-    return record.identity(trainer.setup, data, evals)
+    return record.identity(trainer.setup, data, trainer.scorer.fingerprints)
 
 
 def _differences(journal: Journal, identity: dict[str, Any], misfit: str | None) -> list[str]:
     previous, last = journal.last("start"), journal.last("start", "fork")
     was = previous["identity"] if previous else {}
     if last is not previous:  # a branch may try other things, as long as its state still fits
-        was = {name: was[name] for name in ("tasks", "optimizer") if name in was}
+        was = {name: was[name] for name in ("tasks", "optimizer", record.FROZEN) if name in was}
     return record.differences(was, identity) + ([f"in the model, {misfit}"] if misfit else [])
-
-
-def _changes(
-    trainer: Trainer, previous: Entry | None, found: recovery.Recovery, given: dict[str, Any]
-) -> dict[str, Any]:
-    """The settings that differ from the last start's. A live `set` stands until its own does."""
-    if not previous or not found.manifest:
-        return {}
-    if scores := found.manifest.state["loop"]["progress"]["scores"]:
-        known = {name.partition("/")[0] for name in scores}
-        if known >= trainer.setup.evals.keys():
-            goal_of(trainer.plan.config, scores)
-    was, entries = dict(previous["given"]), trainer.journal.entries
-    for entry in entries[entries.index(previous) :]:  # a start that died between its two entries
-        if entry.get("origin") == "flag":
-            was |= entry["values"]
-    return {name: value for name, value in given.items() if was.get(name, value) != value}
 
 
 def _is_false_start(journal: Journal, found: recovery.Recovery) -> bool:

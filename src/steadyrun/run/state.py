@@ -15,7 +15,7 @@ from steadyrun.run.guard import Guard
 from steadyrun.run.optimizers import parameters_of
 from steadyrun.run.parallel import local
 from steadyrun.run.progress import Progress
-from steadyrun.run.setup import has_state
+from steadyrun.run.setup import frozen_names, has_state
 from steadyrun.run.update import LossScale
 from steadyrun.run.weights import read_merged
 from steadyrun.store import tree
@@ -48,6 +48,9 @@ def capture(trainer: Trainer, *, whole: bool) -> tuple[dict[str, Any], dict[str,
                 "guard": vars(trainer.guard),
                 "best": vars(trainer.best),
                 "loss_scale": vars(trainer.updater.loss_scale),
+                # A hook may have changed these.
+                "frozen": frozen_names(model),
+                "eval_mode": [name for name, part in model.named_modules() if not part.training],
             }
         )
 
@@ -101,9 +104,14 @@ def restore(trainer: Trainer, reader: Reader) -> None:
 
     loop = copy.deepcopy(state["loop"])
     trainer.progress = Progress(**loop["progress"])
-    trainer.plan = trainer.plan.restored(loop["plan"], trainer.setup.config)
+    trainer.plan = trainer.plan.restored(loop["plan"], trainer.progress, trainer.setup.config)
     trainer.guard, trainer.best = Guard(**loop["guard"]), Best(**loop["best"])
     trainer.updater.loss_scale = LossScale(**loop["loss_scale"])
+    frozen, eval_mode = set(loop["frozen"]), set(loop["eval_mode"])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+    for name, part in model.named_modules():
+        part.training = name not in eval_mode
 
 
 def _things(trainer: Trainer) -> dict[str, Any]:

@@ -1,18 +1,16 @@
 """One start of a run: its parts, and what they share."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 from steadyrun import console, events, lifeline
-from steadyrun.control.commands import Command
-from steadyrun.control.inbox import Answer
+from steadyrun.config import Config
 from steadyrun.control.journal import Entry, Journal
 from steadyrun.control.signals import Signals
 from steadyrun.control.status import Status
 from steadyrun.control.watcher import Watcher
-from steadyrun.data.source import own_batch_size
 from steadyrun.folder import new_id
 from steadyrun.run import debugger, recovery, state
 from steadyrun.run.average import Average
@@ -54,34 +52,17 @@ class Trainer:
         self.saver = Saver(self)
         self.steering = Steering(self)
         self.watcher = Watcher(self.folder, self.status)
-        self.cleanup_answers: list[tuple[Command, Answer]] = []  # given once the run has ended
         self._ids = 0
 
     def build(self, previous: Entry | None) -> None:
         """Put the model on its devices, make the optimizer, and settle what was left open."""
-        setup, config = self.setup, self.setup.config
+        setup = self.setup
         if not setup.model.training:  # else parts that the user put in eval mode stay so
             setup.model.train()
-        self.parallel = distribute(setup.model, config, self.world)
+        self.parallel = distribute(setup.model, setup.config, self.world)
         self.optimizers = Optimizers(setup.optimizer, setup.model)
 
-        own_sizes = filter(None, (own_batch_size(task.data) for task in setup.tasks.values()))
-        batch_size = config.batch_size or next(own_sizes, DEFAULT_BATCH_SIZE)
-        parameters = sum(p.numel() for p in setup.model.parameters())
-        automatic = previous["given"] if previous else {}
-        precision = automatic.get("precision") if config.precision == "auto" else None
-        config = replace(
-            config,
-            batch_size=batch_size,
-            lr=self.optimizers.own_lr if config.lr is None else config.lr,
-            weight_decay=self.optimizers.own_decay
-            if config.weight_decay is None
-            else config.weight_decay,
-            precision=precision or pick_precision(config.precision, self.world.device),  # type: ignore[arg-type]
-            eval_every=config.eval_every
-            or automatic.get("eval_every")
-            or self.scorer.default_interval(batch_size, parameters),
-        )
+        config = self._settled(previous["given"] if previous else {})
         shares = {
             name: float(task.share) if isinstance(task.share, int | float) else FUNCTION
             for name, task in setup.tasks.items()
@@ -96,6 +77,22 @@ class Trainer:
         self.updater = kind(
             self.parallel, self.optimizers, self.average, self.feed, config, before_change
         )
+
+    def _settled(self, before: Mapping[str, Any]) -> Config:
+        """The config with open settings filled. What an earlier start chose by itself stands."""
+        config, optimizers = self.setup.config, self.optimizers
+        batch_size = config.batch_size or self.feed.own_batch_size or DEFAULT_BATCH_SIZE
+        parameters = sum(p.numel() for p in self.setup.model.parameters())
+        usual_interval = self.scorer.default_interval(batch_size, parameters)
+        filled: dict[str, Any] = {
+            "batch_size": batch_size,
+            "lr": optimizers.own_lr,
+            "weight_decay": optimizers.own_decay,
+            "eval_every": before.get("eval_every", usual_interval),
+            "precision": before.get("precision", pick_precision("auto", self.world.device)),
+        }
+        left_open = {k: v for k, v in filled.items() if getattr(config, k) in (None, "auto")}
+        return replace(config, **left_open)
 
     def adopt(self, found: recovery.Recovery) -> None:
         """Take up the state that `recover` found, and cut the folder back to it."""

@@ -54,7 +54,13 @@ class Buffers:
     """Undoes what a forward pass did to buffers, such as batch-norm statistics."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._places = saved_buffers(model)
+        modules = list(model.modules())
+        # A lookup in such a table rescales its rows in place.
+        tables = [
+            m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.max_norm
+        ]
+        self._places = [*saved_buffers(model), *((table, "weight") for table in tables)]
+        self._norms = [m for m in modules if getattr(m, "running_var", None) is not None]
         self.copies: list[torch.Tensor] = []
         self.live: list[torch.Tensor] = []
 
@@ -64,6 +70,13 @@ class Buffers:
 
     def now(self) -> list[torch.Tensor]:
         return [getattr(module, name) for module, name in self._places]
+
+    def taint(self, loss: Any) -> Any:
+        """`loss`, made NaN if running statistics have overflowed while it stayed finite."""
+        if not self._norms:
+            return loss
+        variances = [norm.get_buffer("running_var") for norm in self._norms]
+        return loss + 0 * torch.cat(variances).sum(dtype=torch.float32)
 
     def restore(self) -> None:
         for (module, name), buffer, copy in zip(self._places, self.live, self.copies, strict=True):
@@ -149,7 +162,7 @@ class Updater:
                 part = mean if micro.weight == 1 else mean * micro.weight
                 sums[name] = sums[name] + part if name in sums else part
         parallel.after_backward()
-        return sums
+        return sums | {"loss": self._buffers.taint(sums["loss"])}
 
     def _pass(
         self, work: Work, micro: Micro, config: Config

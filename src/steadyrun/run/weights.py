@@ -68,7 +68,7 @@ def read_weights(folder: Folder, manifest: Manifest, *, averaged: bool) -> dict[
     wanted = [stored for name, stored in manifest.tensors.items() if group_of(name) in groups]
     reader.verify({file for stored in wanted for file in stored.files})
 
-    def read(name: str) -> torch.Tensor | None:
+    def read(name: str) -> Any:
         return None if manifest.tensors[name].external else read_merged(reader, name).clone()
 
     state = tree.join(manifest.state["model"], read)

@@ -97,7 +97,7 @@ tokens_of({str(path)!r})
 """
     process = spawn("-c", script)
     (partial,) = process.until(
-        lambda: [p for p in cache.folder().glob("*/.partial-*") if p.stat().st_size > 1000]
+        lambda: [p for p in cache.folder("tokens").glob("*/.partial-*") if p.stat().st_size > 1000]
     )
     tokens_of(save(tmp_path / "b.txt", "men ran"))
     assert partial.exists()  # its writer is alive
@@ -127,7 +127,7 @@ def test_arrays_are_documents_whose_ids_must_be_in_the_vocabulary(tmp_path):
     np.savez(tmp_path / "bad.npz", [5, 6], [2**32 + 7])
     with pytest.raises(BadInput, match=r"bad.npz:arr_1 holds the token id"):
         tokens_of(tmp_path / "bad.npz")
-    assert not list(cache.folder().glob("*/.partial-*"))
+    assert not list(cache.folder("tokens").glob("*/.partial-*"))
 
 
 def test_an_encoded_file_mixes_with_others_as_its_text_would(tmp_path):

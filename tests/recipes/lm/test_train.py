@@ -51,7 +51,7 @@ def test_the_same_text_moved_and_saved_another_way_resumes_exactly(tmp_path, tex
     moved = tmp_path / "moved.txt"
     moved.write_bytes(text.read_text().replace("\n", "\r\n").encode("utf-16"))
     text.unlink()
-    shutil.rmtree(cache.folder())
+    shutil.rmtree(cache.folder("tokens"))
     fit(tmp_path / "parts", moved, "--steps", 6)
     assert_identical(tmp_path / "whole", tmp_path / "parts")
 
@@ -125,7 +125,7 @@ def test_26_lines_train_with_a_warning(tmp_path):
 def test_bad_input_is_refused_before_anything_is_written(tmp_path, text, words, message):
     assert message in fit(tmp_path / "run", text, *TINY, *words, status=2).err
     assert not (tmp_path / "run").exists()
-    assert not cache.folder().exists()
+    assert not cache.folder("tokens").exists()
 
 
 def test_copying_is_sought_in_the_training_text_alone_while_it_is_there(tmp_path):

@@ -1,6 +1,5 @@
 """Rows converted once into a file of records, and read from it through a memory map. No torch."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from steadyrun import console, files, seeds
-from steadyrun.errors import BadInput, Error
+from steadyrun.errors import BadInput
 from steadyrun.recipes import cache, reading
 from steadyrun.recipes.ctr.columns import Columns, Records, read_records
 from steadyrun.recipes.ctr.settings import Format
@@ -47,9 +45,9 @@ class Clicks:
 
     def __getitems__(self, indices: Sequence[int]) -> Records:
         at = np.asarray(indices, np.int64)
-        if self.only_held:
-            return self._records[self.held[at]]
-        return self._records[at + self._kept_before.searchsorted(at, "right")]
+        at = self.held[at] if self.only_held else at + self._kept_before.searchsorted(at, "right")
+        records: Records = self._records[at]
+        return records
 
     def __getstate__(self) -> dict[str, Any]:
         """A loader's worker maps the file itself, instead of being sent all of it."""
@@ -82,23 +80,12 @@ def load_clicks(paths: Iterable[str], columns: Columns, format: Format) -> Click
     kinds = [reading.kind(source) for source in sources]
     how = _VERSION, dataclasses.asdict(columns), pick(Format, vars(format)), kinds
     key = files.checksum(f"{reading.digest(sources)} {how}".encode())
-    path = cache.folder().with_name("clicks") / key / "records"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(path.with_name("lock")):
-            if (checksum := _verify(path)) is None:
-                for partial in path.parent.glob(f"{files.TEMPORARY}*"):
-                    partial.unlink()
-                files.write(path, _convert(sources, columns, format))
-                checksum = _verify(path)
-    except OSError as error:
-        raise Error(
-            f"Cannot keep the converted rows in {path.parent}: {error.strerror or error}. "
-            "Set STEADYRUN_CACHE to a writable folder with room."
-        ) from None
-    if checksum is None:
-        raise Error(f"{path} does not read back as written. Set STEADYRUN_CACHE to another disk.")
-    return Clicks(path, columns.record, checksum)
+    return cache.fetch(
+        "clicks",
+        key,
+        lambda path: Clicks(path, columns.record, _verify(path)),
+        lambda path: files.write(path, _convert(sources, columns, format)),
+    )
 
 
 def _convert(sources: Sequence[Path], columns: Columns, format: Format) -> Iterator[bytes]:
@@ -115,28 +102,13 @@ def _convert(sources: Sequence[Path], columns: Columns, format: Format) -> Itera
     yield checksum.digest()
 
 
-def _verify(path: Path) -> str | None:
+def _verify(path: Path) -> str:
     """The checksum of the records, if the file is there and whole."""
-    if not path.exists():
-        return None
     checksum, tail = xxhash.xxh3_128(), b""
-    for block in files.blocks(path):
+    for block in files.blocks(path) if path.exists() else ():
         block = tail + block
         checksum.update(block[:-_CHECKSUM])
         tail = block[-_CHECKSUM:]
     if checksum.digest() != tail:
-        console.warn(f"The cached rows in {path} are damaged; reading the data again.")
-        return None
+        raise cache.Unusable(f"{path} does not read back as written. Try another STEADYRUN_CACHE.")
     return checksum.hexdigest()
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    lock = FileLock(path, blocking=False)
-    with contextlib.ExitStack() as stack:
-        while not lock.is_locked:
-            try:
-                stack.enter_context(lock)
-            except Timeout:
-                files.pause(0.1)  # a blocking wait would look like a hang
-        yield

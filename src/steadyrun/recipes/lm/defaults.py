@@ -112,7 +112,7 @@ def _length(
 
 def _update(request: Request, settings: Train, sizes: Sizes, steps: int) -> dict[str, Any]:
     is_scratch = settings.model == "scratch"
-    suits_muon = request.chosen.get("parallel") != "fsdp" and request.device.type != "xla"
+    suits_muon = request.device.type != "xla"
     optimizer = request.common.optimizer or ("muon" if is_scratch and suits_muon else "adamw")
     if optimizer in _STOCK_RATES:
         lr = _STOCK_RATES[optimizer][not is_scratch]

@@ -27,10 +27,6 @@ def export(
             _write_adapter(target, folder, out, trust_remote_code)
         else:
             _write_model(open_target(target, trust_remote_code=trust_remote_code), folder)
-        # safetensors makes its files private, whatever the umask says.
-        mode = next(folder.glob("*config.json")).stat().st_mode
-        for weights in folder.rglob("*.safetensors"):
-            weights.chmod(mode)
 
 
 def _write_model(opened: Pretrained, folder: Path) -> None:

@@ -54,7 +54,12 @@ class Source:
         readings = [(extension(path), path.suffix.lower()) for path in self.files]
         parts = [token_file.FORMAT, reading.digest(self.files), readings, tokenizer.fingerprint]
         key = files.checksum(json.dumps([*parts, dataclasses.asdict(self.options)]).encode())
-        return cache.fetch(key, lambda path: self.write(path, tokenizer))
+        return cache.fetch(
+            "tokens",
+            key,
+            lambda path: TokenFile(path).verify(),
+            lambda path: self.write(path, tokenizer),
+        )
 
     def write(self, path: Path, tokenizer: Tokenizer, /, **notes: Any) -> None:
         self._encoded_by(tokenizer)

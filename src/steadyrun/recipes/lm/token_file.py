@@ -18,7 +18,7 @@ import numpy.typing as npt
 import xxhash
 
 from steadyrun import files
-from steadyrun.errors import BadInput
+from steadyrun.recipes.cache import Unusable
 from steadyrun.recipes.lm.tokenizer import Ids, Tokenizer
 
 Offsets = npt.NDArray[np.int64]
@@ -28,10 +28,6 @@ FORMAT = 1
 _MAGIC = b"steadyrun tokens\0\0\0\0\0\0\0\0"
 _OFFSET = np.dtype("<i8")
 _BLOCK = 1 << 22
-
-
-class Unusable(BadInput):
-    """The file is cut short, changed, or of another format."""
 
 
 @dataclass(frozen=True)
