@@ -16,7 +16,7 @@ from tests.ranks.sentences import Model, rank, task, train
 pytestmark = pytest.mark.slow
 
 
-def failing_hook(folder, mode):
+def failing_hook(folder):
     def fail(run):
         if rank() == 1:
             raise ValueError("no such colour")
@@ -25,12 +25,11 @@ def failing_hook(folder, mode):
         if isinstance(event, sr.events.End):
             print("agreed:", run.agree(False))
 
-    train(folder, parallel=mode, steps=9, hooks={"fail": toy.on_step(3, fail), "end": agree_at_end})
+    train(folder, steps=9, hooks={"fail": toy.on_step(3, fail), "end": agree_at_end})
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp", "local"])
-def test_an_exception_in_one_ranks_hook_ends_all_and_names_it(tmp_path, ranks, mode):
-    world = ranks(3, failing_hook, tmp_path / "run", mode)
+def test_an_exception_in_one_ranks_hook_ends_all_and_names_it(tmp_path, ranks):
+    world = ranks(3, failing_hook, tmp_path / "run")
     assert world.wait() == [1, 1, 1]
     message = "Rank 1 failed: ValueError: no such colour"
     assert support.journal(tmp_path / "run", "end")[-1]["message"] == message

@@ -53,7 +53,7 @@ def train_cases(parent, mode, cut=True):
     return results
 
 
-@pytest.mark.parametrize(("size", "mode"), [(1, "ddp"), (3, "ddp"), (2, "fsdp")])
+@pytest.mark.parametrize(("size", "mode"), [(1, "ddp"), (2, "ddp"), (3, "fsdp")])
 def test_the_update_is_that_of_the_whole_batch(tmp_path, ranks, size, mode):
     [whole] = ranks(1, train_cases, tmp_path / "whole", mode, cut=False).results()
     found = ranks(size, train_cases, tmp_path / "cut", mode).results()

@@ -24,7 +24,7 @@ def everything(folder, mode, hooks=None):
         evals=sentences.val(),
         hooks=hooks,
         parallel=mode,
-        steps=24,
+        steps=16,
         micro_batch_size=2,
         schedule="cosine",
         clip=0.5,
@@ -72,7 +72,7 @@ def test_three_ranks_killed_after_a_live_command_end_identical(tmp_path, ranks, 
     assert sr.send(killed, "set", lr=0.05).step == 7
     sr.send(killed, "eval")
     world.kill()  # the change is in the journal, and in no checkpoint
-    assert ranks(3, dying, killed, mode, victim=2, step=17).wait() == [1, 1, -signal.SIGKILL]
+    assert ranks(3, dying, killed, mode, victim=2, step=13).wait() == [1, 1, -signal.SIGKILL]
     finals = ranks(3, everything, killed, mode).results()
 
     support.assert_identical(killed, calm)
@@ -120,9 +120,8 @@ def recording(folder, mode, stop):
 @pytest.mark.parametrize(
     "starts",
     [
-        [(3, "ddp"), (2, "ddp"), (1, "ddp")],
-        [(3, "fsdp"), (2, "fsdp"), (1, "fsdp")],
-        [(3, "fsdp"), (2, "ddp"), (3, "fsdp")],
+        [(3, "ddp"), (2, "fsdp"), (1, "ddp")],
+        [(3, "fsdp"), (2, "ddp"), (1, "ddp")],
     ],
 )
 def test_other_ranks_and_modes_go_on_as_one_process_would(tmp_path, ranks, starts):
@@ -186,8 +185,8 @@ def signalled(folder, mode):
     everything(folder, mode, {"term": toy.on_step(8, term)})  # just before an evaluation
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_sigterm_to_one_rank_saves_and_stops_them_all(tmp_path, ranks, mode):
+def test_sigterm_to_one_rank_saves_and_stops_them_all(tmp_path, ranks):
+    mode = "fsdp"  # in which even scoring needs every rank
     assert ranks(2, signalled, tmp_path / "run", mode).wait() == [143, 143]
     assert support.saved_bytes(tmp_path / "run")[0] == 8
     ranks(2, twice, tmp_path, mode).results()

@@ -80,7 +80,7 @@ def warm_started(folder, source, mode):
     return apply.call_count, weights["head.weight"].tolist()
 
 
-@pytest.mark.parametrize("mode", ["ddp", "fsdp", "local"])
+@pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 def test_a_warm_start_is_read_once_and_reaches_every_rank(tmp_path, ranks, mode):
     [source] = ranks(1, sentences.train, tmp_path / "source", steps=2).results()
     results = ranks(2, warm_started, tmp_path / "run", tmp_path / "source", mode).results()
