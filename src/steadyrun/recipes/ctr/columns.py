@@ -67,7 +67,8 @@ def choose_columns(path: Path, settings: Train, earlier: Columns | None = None) 
     table = open_table(path, settings, [wanted])
     usual = _LABEL_NAMES if table.has_header else ["1"]
     label = table.column(wanted, usual=usual, flag="--label-column")
-    positive, decimal = settings.positive, settings.decimal
+    positive: str | None = settings.positive
+    decimal: str | None = settings.decimal
     if earlier:
         found = _find(table, earlier, labelled=False)
         roles = {found[name]: "--numbers" for name in earlier.numbers}

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 import steadyrun as sr
 from steadyrun.errors import BadInput
-from steadyrun.recipes.encoders import Encoder
+from steadyrun.recipes.encoders import Encoder, Head
 from steadyrun.recipes.qa.metrics import squad_scores
 from steadyrun.recipes.qa.questions import Question
 from steadyrun.recipes.qa.settings import Spans
 from steadyrun.recipes.qa.windows import Cutter, Window
 
-HEAD = "AutoModelForQuestionAnswering"
+HEAD: Head = "AutoModelForQuestionAnswering"
 
 # Windows per forward pass. A CPU is as quick on a few, and a few of like length need no padding.
 _CPU_GROUP, _DEVICE_GROUP = 4, 128

@@ -12,7 +12,7 @@ from steadyrun.recipes.qa.settings import Columns
 
 T = TypeVar("T")
 
-_NOUNS = {str: "text", list: "a list"}
+_NOUNS: dict[type, str] = {str: "text", list: "a list"}
 
 
 @dataclass(frozen=True)
