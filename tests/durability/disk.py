@@ -16,7 +16,7 @@ from unittest import mock
 WRITES = ("create", "write", "ftruncate", "fsync", "replace", "rename", "unlink", "mkdir", "rmdir")
 READS = ("open", "listdir", "scandir")
 
-_RANDOM = re.compile(r"(?<=partial-)\w+|(?<=\d{8}-)\w+|(?<=steadyrun\.)\d+|(?<=inbox/)[\w-]+")
+_RANDOM = re.compile(r"(?<=partial-)\w+|(?<=/\d{8}-)\w+|(?<=steadyrun\.)\d+|(?<=inbox/)[\w-]+")
 
 
 class Operation(NamedTuple):
