@@ -103,6 +103,7 @@ class MaskedUpdater(Updater):
             for name, mean in means.items():
                 part = (mean.to(device) if isinstance(mean, torch.Tensor) else mean) * weight
                 sums[name] = sums[name] + part if name in sums else part
+        sums["loss"] = self._buffers.taint(sums["loss"])
         gradients = self._gradients()
         norm = total_norm(gradients, device)
         finite = (sums["loss"] + norm).isfinite()
