@@ -108,14 +108,14 @@ class Config(Settings):
             raise BadInput("Give steps or epochs, not both.")
         if self.schedule == "cosine-restarts" and self.period is None:
             raise BadInput("The schedule cosine-restarts needs a period (--period STEPS).")
-        if self.steps == "forever" and self.schedule_needs_total:
+        if self.steps == "forever" and needs_total(self):
             raise BadInput(
                 f"The schedule {self.schedule} needs a total, but steps is forever. "
                 "Give a number of steps, or use the schedule constant or cosine-restarts."
             )
 
-    @property
-    def schedule_needs_total(self) -> bool:
-        return self.schedule in ("linear", "cosine", "wsd") or (
-            self.schedule == "exponential" and self.period is None
-        )
+
+def needs_total(config: Config) -> bool:
+    """Whether the schedule has to know where the run ends."""
+    endless_decay = config.schedule == "exponential" and config.period is not None
+    return config.schedule in ("linear", "cosine", "wsd", "exponential") and not endless_decay

@@ -75,6 +75,6 @@ class Adaptive:
         if not self.expected > 0:
             raise BadInput(f"Expected a positive score to aim for, not {self.expected!r}.")
 
-    def share(self, score: float | None) -> float:
+    def _share(self, score: float | None) -> float:
         reached = min(1.0, max(score or 0.0, 0.0) / self.expected)
         return 1 + self.epsilon - math.pow(reached, self.alpha)

@@ -130,7 +130,7 @@ class Feed:
         for name, task in self.tasks.items():
             share: Any = task.share if plan.shares[name] == FUNCTION else plan.shares[name]
             if isinstance(share, Adaptive):
-                share = share.share(progress.scores.get(share.metric))
+                share = share._share(progress.scores.get(share.metric))
             weights[name] = float(share(progress.step) if callable(share) else share)
         total = sum(weights.values())
         if not 0 < total < math.inf or min(weights.values()) < 0:

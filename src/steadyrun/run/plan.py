@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from steadyrun.config import Config
+from steadyrun.config import Config, needs_total
 from steadyrun.control.changes import LIVE, SHARE
 from steadyrun.errors import BadInput, unknown
 from steadyrun.run.progress import Progress
@@ -53,7 +53,7 @@ class Plan:
         new = self._with(values, given).measured(progress)
         if (new.config.schedule, new.config.period) != (self.config.schedule, self.config.period):
             return replace(new, origin=0, level=1.0)
-        if new.total == self.total or not new.config.schedule_needs_total:
+        if new.total == self.total or not needs_total(new.config):
             return new
         ended = self.total is not None and progress.step >= self.total
         # A finished decay has no rate left to go on from, unless a new one comes with the total.
@@ -70,7 +70,7 @@ class Plan:
         elif (limit := self.position_limit) is not None:
             left = max(limit - progress.positions, 0)
             total = progress.step + math.ceil(left / (self.stride or config.batch_size or 1))
-        elif config.schedule_needs_total:
+        elif needs_total(config):
             raise BadInput(
                 f"The schedule {config.schedule} needs a total, and the data has no length. "
                 "Give steps instead of epochs."

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from steadyrun.config import Config
+from steadyrun.config import Config, needs_total
 from steadyrun.recipes.job import Common, Request
 from steadyrun.recipes.lm.defaults import Sizes, choose
 from steadyrun.recipes.lm.settings import Train
@@ -34,7 +34,7 @@ def test_scoring_and_sampling_are_a_small_part_of_the_work(sizes, chosen, scale)
 
 
 def test_an_endless_run_gets_a_schedule_that_needs_no_total():
-    assert not pick(Config, defaults(GPT2, steps="forever")).schedule_needs_total
+    assert not needs_total(pick(Config, defaults(GPT2, steps="forever")))
 
 
 def test_a_large_batch_is_split_to_fit_in_memory():
