@@ -5,6 +5,7 @@ import pty
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -179,3 +180,30 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert re.search(
         r"step \d+/40 .*━.* loss \S+ \(smoothed \S+\)  lr 0.01 .*/s .* left", shown.decode()
     )
+
+
+@pytest.mark.parametrize("how", ["killed before the first checkpoint", "failed at the first step"])
+def test_a_start_that_came_to_nothing_leaves_the_next_its_pretrained_weights(tmp_path, train, how):
+    train("--steps=2", "--run=base")
+    cli("export", "base", "pretrained")
+    tune = (
+        "train",
+        "lm",
+        "text.txt",
+        "--model=pretrained",
+        "--run=run",
+        "--steps=1",
+        "--sample-every=never",
+    )
+    if how.startswith("killed"):
+        with (
+            mock.patch("steadyrun.run.loop.train", side_effect=toy.Crash),
+            pytest.raises(toy.Crash),
+        ):
+            cli(*tune)
+    else:
+        with mock.patch("steadyrun.run.loop.advance", side_effect=torch.OutOfMemoryError):
+            assert "--micro-batch-size" in cli(*tune, status=1).err
+    cli(*tune, "--context=4")
+    first, base = sr.load_weights("run", step=0).tensors, sr.load_weights("base").tensors
+    torch.testing.assert_close(first, base, rtol=0, atol=0)

@@ -1,8 +1,8 @@
 """Runs that version 0.1.0 wrote, and that every later version must open and resume.
 
 `format-1/script` was stopped at step 8, with a scheduled change still to come. It holds an average,
-best weights, a skip, a live change, a hook's state and a table stored as patches. `format-1/lm` is a
-run of `train lm`. The `make_` functions show how they came about; never write them again.
+best weights, a skip, a live change, a hook's state and a table stored as patches. `format-1/lm` is
+a run of `train lm`. The `make_` functions show how they came about; never write them again.
 """
 
 import shutil

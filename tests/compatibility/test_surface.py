@@ -1,4 +1,4 @@
-"""surface.txt lists what programs may rely on. A line may be added, but never changed or removed."""
+"""surface.txt lists what programs may rely on. Add lines, but never change or remove one."""
 
 import contextlib
 import inspect

@@ -186,7 +186,7 @@ def test_a_script_that_failed_before_its_first_step_may_be_mended(tmp_path):
 def test_another_micro_batch_goes_on_and_says_that_rounding_will_differ(tmp_path, capsys):
     toy.run(tmp_path, steps=2).fit()
     toy.run(tmp_path, steps=4, micro_batch_size=3).fit()
-    assert "micro-batch size was 10 and is now 3" in capsys.readouterr().err
+    assert "micro-batch size from 10 to 3" in capsys.readouterr().err
 
 
 def test_a_frozen_layer_and_a_head_without_gradients_yet_come_back(tmp_path):

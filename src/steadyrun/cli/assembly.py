@@ -79,7 +79,7 @@ def _threads() -> int:
 
 
 def _assets(folder: Folder) -> dict[str, bytes]:
-    if not choices.recorded(folder):
+    if not choices.has_begun(folder):
         return {}
     try:
         return sr.read_assets(folder.path)

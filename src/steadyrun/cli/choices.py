@@ -13,10 +13,12 @@ from typing import Any
 from steadyrun import console, settings
 from steadyrun.cli import flags
 from steadyrun.config import Config, interval
+from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, unknown
 from steadyrun.folder import Folder, read_toml
 from steadyrun.intervals import Interval, seconds
 from steadyrun.recipes.job import Common
+from steadyrun.run import recovery
 from steadyrun.settings import Settings, setting
 
 RECIPES = {
@@ -79,10 +81,15 @@ def add_flags(parser: argparse.ArgumentParser, recipe: str) -> None:
         flags.add_settings(parser, group, title, silent_defaults=_RECIPES_CHOOSE)
 
 
+def has_begun(folder: Folder) -> bool:
+    """Whether the next start will go on from a checkpoint, rather than from a model as built."""
+    if not folder.holds_run or not any(folder.checkpoints.glob("step-*.json")):
+        return False
+    return not recovery.failed_before_first_step(Journal(folder))
+
+
 def recorded(folder: Folder) -> dict[str, Any]:
-    """The settings of the last start, if that got as far as a checkpoint."""
-    if not folder.holds_run or not any(folder.checkpoints.glob("*.json")):
-        return {}
+    """The settings of the last start."""
     try:
         return read_toml(folder.settings)
     except BadInput as error:

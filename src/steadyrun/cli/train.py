@@ -10,6 +10,7 @@ from steadyrun import lifeline, settings
 from steadyrun.cli import choices, flags, supervisor
 from steadyrun.config import Config
 from steadyrun.control import lock
+from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, unknown
 from steadyrun.folder import Folder
 
@@ -71,10 +72,10 @@ def open_run(args: argparse.Namespace) -> tuple[Folder, dict[str, Any]]:
     folder.check_usable()
     if os.environ.get("RANK", "0") == "0" and not args.dry_run and lock.is_held(folder):
         raise lock.in_use(folder)
-    chosen = choices.merge(args, args.recipe, choices.recorded(folder))
+    chosen = _choose(args, folder)
     if chosen.get("mirror") and not args.dry_run:
         fetch(folder, chosen["mirror"])
-        chosen = choices.merge(args, args.recipe, choices.recorded(folder))
+        chosen = _choose(args, folder)
     for group in choices.groups(args.recipe).values():
         settings.pick(group, chosen)
     if not chosen["data"]:
@@ -87,6 +88,17 @@ def open_run(args: argparse.Namespace) -> tuple[Folder, dict[str, Any]]:
             "--debug needs the terminal. Leave out --nproc, --restarts and --hang-timeout."
         )
     return folder, chosen
+
+
+def _choose(args: argparse.Namespace, folder: Folder) -> dict[str, Any]:
+    # What a start chose that came to nothing should not bind a `train` that mends it.
+    resuming = not hasattr(args, "data")
+    before = choices.recorded(folder) if resuming or choices.has_begun(folder) else {}
+    if before and (start := Journal(folder).last("start")):
+        nproc = choices.given(args, args.recipe).get("nproc", before.get("nproc", 1))
+        if start["environment"]["processes"] != int(os.environ.get("WORLD_SIZE", nproc)):
+            before.pop("threads", None)  # the cores are shared out anew
+    return choices.merge(args, args.recipe, before)
 
 
 def fetch(folder: Folder, url: str) -> None:

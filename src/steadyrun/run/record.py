@@ -77,7 +77,7 @@ def environment(setup: Setup, world: World, plan: Plan) -> dict[str, Any]:
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
         "processes": world.size,
-        "parallel": config.parallel if world.size > 1 else None,
+        "parallel": config.parallel if world.size > 1 else "none",
         "micro-batch size": micro_batch_size(config, world.size),
         "precision": config.precision,
         "compile": config.compile,
@@ -87,10 +87,11 @@ def environment(setup: Setup, world: World, plan: Plan) -> dict[str, Any]:
 
 
 def warn_of_rounding(previous: Entry, now: Mapping[str, Any]) -> None:
-    if changed := differences(previous["environment"], now):
+    was = previous["environment"]
+    if changed := [f"{k} from {was[k]} to {v}" for k, v in now.items() if was.get(k, v) != v]:
         console.warn(
-            f"Since the last start, {'; '.join(changed)}. The run goes on with the same examples "
-            "in the same order, but rounding will differ."
+            f"Changed since the last start: {'; '.join(changed)}. The run goes on with the same "
+            "examples in the same order, but rounding will differ."
         )
 
 
