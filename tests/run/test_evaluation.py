@@ -20,7 +20,7 @@ def scripted(scores):
     now = {"step": 0}
 
     def track(run, event):
-        now["step"] = event.step
+        now["step"] = run.step
 
     spec = sr.Eval(VAL, lambda model, batch: torch.tensor(float(scores[now["step"]])))
     return {"evals": {"val": spec}, "hooks": {"track": track}, "eval_every": 1}

@@ -116,8 +116,8 @@ def merge(args: argparse.Namespace, recipe: str, before: Mapping[str, Any]) -> d
     declared = _declared(recipe)
     recorded = settings.parse(declared, {k: v for k, v in before.items() if k in declared})
     chosen = _overlaid(recorded, given(args, recipe))
-    if "val" in chosen:
-        chosen["val"] = tuple(map(_absolute, chosen["val"]))
+    for name in chosen.keys() & {"val", "unlabelled"}:
+        chosen[name] = tuple(map(_absolute, chosen[name]))
     for name in ("init_from", "mirror"):
         if chosen.get(name) and "://" not in chosen[name]:
             chosen[name] = str(Path(chosen[name]).expanduser().absolute())

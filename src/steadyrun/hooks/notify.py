@@ -42,7 +42,7 @@ class Notify:
                 )
         self._threshold = threshold
         self._gap, self._timeout = intervals.seconds(gap), intervals.seconds(timeout)
-        self._unsaved: events.NewBest | None = None
+        self._unsaved: dict[int, events.NewBest] = {}
         self._waiting: dict[str, str] = {}  # the latest message of each kind that is held back
         self._told: dict[str, float] = {}
         self._senders: list[threading.Thread] = []
@@ -57,9 +57,8 @@ class Notify:
         if isinstance(event, events.Start):
             self._started_at = event.step
         elif isinstance(event, events.NewBest) and event.step and self._is_news(run, event):
-            self._unsaved = event
-        elif isinstance(event, events.Saved) and self._unsaved and event.step >= self._unsaved.step:
-            best, self._unsaved = self._unsaved, None
+            self._unsaved[event.step] = event
+        elif isinstance(event, events.Saved) and (best := self._unsaved.pop(event.step, None)):
             self._waiting["new best"] = f"{best.metric} is {best.score:.5g} at step {best.step}."
         elif isinstance(event, events.Trouble):
             self._waiting["trouble"] = event.message

@@ -42,7 +42,9 @@ def test_a_large_batch_is_split_to_fit_in_memory():
     assert "micro_batch_size" not in defaults(SCRATCH)
 
 
-def test_scratch_uses_muon_where_matrices_are_whole_and_the_rate_follows_the_optimizer():
-    assert defaults(SCRATCH)["optimizer"] == "muon"
-    assert defaults(SCRATCH, parallel="fsdp")["optimizer"] == defaults(GPT2)["optimizer"] == "adamw"
+def test_scratch_uses_muon_and_the_rate_follows_the_optimizer():
+    assert (
+        defaults(SCRATCH)["optimizer"] == defaults(SCRATCH, parallel="fsdp")["optimizer"] == "muon"
+    )
+    assert defaults(GPT2)["optimizer"] == "adamw"
     assert defaults(SCRATCH, Common(optimizer="adamw"))["lr"] < defaults(SCRATCH)["lr"]
