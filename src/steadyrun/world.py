@@ -212,4 +212,6 @@ def _fresh_prefix(store: Store, rank: int, size: int) -> str:
 
 @functools.cache
 def _control_group(default_group: object) -> Any:
+    # gloo's threads need the interpreter to let go of the last tensors, and abort if it has gone.
+    atexit.register(time.sleep, 0.1)
     return dist.new_group(backend="gloo", timeout=_PATIENCE)

@@ -45,6 +45,7 @@ class Writer:
         self._copied, self._idle, self._abandoned = (threading.Event() for _ in range(3))
         self._copied.set()
         self._idle.set()
+        self._thread: threading.Thread | None = None
         self._committing = threading.Lock()
         self._committed: list[Manifest] = []
         self._bug: BaseException | None = None
@@ -58,7 +59,8 @@ class Writer:
         staged = replace(save, shards=self._snapshot.begin(save.shards, copy=copy))
         self._copied.clear()
         self._idle.clear()
-        threading.Thread(target=self._work, args=(staged, shelf), name="save", daemon=True).start()
+        self._thread = threading.Thread(None, self._work, "save", (staged, shelf), daemon=True)
+        self._thread.start()
 
     def wait_for_copy(self) -> None:
         """Return once the live weights and optimizer state may change."""
@@ -69,6 +71,8 @@ class Writer:
         """Wait for the save in hand; given a deadline, no longer, nor while the disk fails."""
         while self.busy and (until is None or (time.monotonic() < until and not self.failure)):
             self._idle.wait(0.02)
+        if self._thread and not self.busy:
+            self._thread.join()  # a thread that frees tensors while Python exits aborts the process
 
     def committed(self) -> list[Manifest]:
         """The manifests committed since the last call."""
