@@ -73,9 +73,8 @@ class Trainer:
         kind = Updater
         if self.world.device.type == "xla":
             from steadyrun.run.xla import MaskedUpdater as kind
-        before_change = self.saver.writer.wait_for_copy
         self.updater = kind(
-            self.parallel, self.optimizers, self.average, self.feed, config, before_change
+            self.parallel, self.optimizers, self.average, self.feed, config, self.saver.writer.held
         )
 
     def _settled(self, before: Mapping[str, Any]) -> Config:

@@ -94,14 +94,14 @@ class Updater:
         average: Average,
         feed: Feed,
         config: Config,
-        before_change: Callable[[], None],
+        changing: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         self.loss_scale = LossScale()
         self._parallel, self._world, self._feed = parallel, parallel.world, feed
         self._optimizers, self._average = optimizers, average
         self._parameters = list(parallel.model.parameters())
         self._buffers = Buffers(parallel.model)
-        self._before_change = before_change
+        self._changing = changing  # keeps a save in hand clear of the update
         self._losses: Mapping[str, Loss] = {
             name: torch.compile(task.loss) if config.compile else task.loss
             for name, task in feed.tasks.items()
@@ -114,8 +114,8 @@ class Updater:
         config = plan.config
         lr = self._optimizers.steer(plan.rate(work.step - 1), config.weight_decay or 0.0)
         if not work.micros:
-            self._before_change()
-            self._parallel.after_step(work.step, config, last=work.step == plan.total)
+            with self._changing():
+                self._parallel.after_step(work.step, config, last=work.step == plan.total)
             self._outcomes.append(Outcome(work, lr, skip="masked"))
             return
 
@@ -128,19 +128,19 @@ class Updater:
         values, norm, own_norm = self._read(sums, total_norm(gradients, self._world.device) / scale)
         skip = self._judge(work.task, values["loss"], norm, config, guard)
 
-        self._before_change()
-        if skip:
-            self._buffers.restore()
-        else:
-            shrink = min(config.clip / (own_norm + 1e-6), 1.0) if config.clip else 1.0
-            if gradients and shrink / scale != 1:
-                torch._foreach_mul_(gradients, shrink / scale)
-            if work.micros[0].weight or not self._parallel.own_weights:
-                self._optimizers.step()
-        self._forget_gradients()
-        self._parallel.after_step(work.step, config, last=work.step == plan.total)
-        if config.ema and not skip:
-            self._average.update(config.ema, work.step)
+        with self._changing():
+            if skip:
+                self._buffers.restore()
+            else:
+                shrink = min(config.clip / (own_norm + 1e-6), 1.0) if config.clip else 1.0
+                if gradients and shrink / scale != 1:
+                    torch._foreach_mul_(gradients, shrink / scale)
+                if work.micros[0].weight or not self._parallel.own_weights:
+                    self._optimizers.step()
+            self._forget_gradients()
+            self._parallel.after_step(work.step, config, last=work.step == plan.total)
+            if config.ema and not skip:
+                self._average.update(config.ema, work.step)
         self._outcomes.append(Outcome(work, lr, values, norm, skip))
 
     def outcomes(self) -> list[Outcome]:

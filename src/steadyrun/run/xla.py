@@ -8,6 +8,7 @@ would compile anew whenever one of them was 0 or 1, or equal to another.
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +36,7 @@ class MaskedUpdater(Updater):
         average: Average,
         feed: Feed,
         config: Config,
-        before_change: Callable[[], None],
+        changing: Callable[[], AbstractContextManager[None]],
     ) -> None:
         if config.precision == "fp16":
             raise BadInput("XLA has no fp16 training. Use --precision bf16.")
@@ -43,7 +44,7 @@ class MaskedUpdater(Updater):
             raise BadInput("XLA compiles every step as it is. Leave out --compile.")
         if sparse_tables(parallel.model):
             raise BadInput("XLA has no sparse gradients. Use sparse=False, or another device.")
-        super().__init__(parallel, optimizers, average, feed, config, before_change)
+        super().__init__(parallel, optimizers, average, feed, config, changing)
         for group in optimizers.groups:
             if "capturable" in group:  # keeps the count of steps on the device, to be masked too
                 group["capturable"] = True
@@ -53,12 +54,12 @@ class MaskedUpdater(Updater):
         config = self._config = plan.config
         self._guard = guard
         lr = self._optimizers.steer(plan.rate(work.step - 1), config.weight_decay or 0.0)
-        self._before_change()
         if not work.micros:
             self._unread.append((Outcome(work, lr, skip="masked"), None))
             return
         torch_xla.sync()  # what a hook or a resume left pending must not alter the step's graph
-        names, report, undo_on_host = self._trace(work, config)
+        with self._changing():
+            names, report, undo_on_host = self._trace(work, config)
         torch_xla.sync()
         if undo_on_host and not report.cpu()[-1]:
             undo_on_host()

@@ -8,6 +8,9 @@ import io
 import re
 import time
 
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
 from steadyrun import files
 from steadyrun.folder import Folder
 from steadyrun.store import metrics
@@ -41,8 +44,6 @@ class Board:
 
     def write(self, row: metrics.Row) -> None:
         """Add the numbers of a row that are new for its step."""
-        from tensorboard.compat.proto.event_pb2 import Event
-
         step, events = row["step"], []
         written = self._last if self._last.get("step") == step else {}
         if self._file is None or (self._rows >= _ROWS_PER_FILE and not written and self._synced()):
@@ -72,8 +73,6 @@ class Board:
 
 
 def _records(payloads: list[bytes]) -> bytes:
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
     writer = RecordWriter(buffer := io.BytesIO())
     for payload in payloads:
         writer.write(payload)

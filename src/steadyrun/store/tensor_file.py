@@ -1,7 +1,7 @@
 """Write a safetensors file. The library reads them, but its writer cannot hash as it goes."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +52,10 @@ def as_rows(table: torch.Tensor) -> np.ndarray:
     return np.frombuffer(raw_bytes(table), f"u{table.element_size()}").reshape(table.shape)
 
 
-def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> File:
+def write(
+    path: Path, tensors: Mapping[str, torch.Tensor], give_way: Callable[[], object] = bool
+) -> File:
+    """`give_way` is called between chunks, and may block."""
     # Widest types first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
     header, size = {}, 0
@@ -69,6 +72,7 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> File:
         for _, tensor in ordered:
             content = raw_bytes(tensor)
             for offset in range(0, len(content), _CHUNK):
+                give_way()
                 chunk = content[offset : offset + _CHUNK]
                 digest.update(chunk)
                 yield chunk

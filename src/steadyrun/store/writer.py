@@ -7,7 +7,7 @@ rank 0 makes the manifest: a collective on this thread would race with those of 
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -45,6 +45,8 @@ class Writer:
         self._copied, self._idle, self._abandoned = (threading.Event() for _ in range(3))
         self._copied.set()
         self._idle.set()
+        self._cores_free = threading.Event()
+        self._cores_free.set()
         self._thread: threading.Thread | None = None
         self._committing = threading.Lock()
         self._committed: list[Manifest] = []
@@ -66,6 +68,16 @@ class Writer:
         """Return once the live weights and optimizer state may change."""
         if not self._copied.is_set():
             self._copied.wait()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Around an update. Its threads move in step, so one busy core slows it severalfold."""
+        self.wait_for_copy()
+        self._cores_free.clear()
+        try:
+            yield
+        finally:
+            self._cores_free.set()
 
     def wait(self, until: float | None = None) -> None:
         """Wait for the save in hand; given a deadline, no longer, nor while the disk fails."""
@@ -116,7 +128,10 @@ class Writer:
         )
         paths = {name: self._folder.checkpoints / name for name in plan.contents}
         try:
-            written = {k: tensor_file.write(path, plan.contents[k]) for k, path in paths.items()}
+            written = {
+                k: tensor_file.write(path, plan.contents[k], self._cores_free.wait)
+                for k, path in paths.items()
+            }
             listed = plan.reused | written
             mine = Manifest("step", step, tensors=plan.tensors, files=listed)
             if self._rank:
