@@ -36,7 +36,8 @@ def show(run: Path) -> None:
         print(f"\n{title}, at step {row['step']}{scored}")
         for line in (run / "samples" / f"step-{row['step']:08}.jsonl").read_bytes().splitlines():
             sample = json.loads(line)
-            print(textwrap.indent(console.printable(sample["prompt"] + sample["text"]), "    "))
+            text = console.printable((sample["prompt"] + sample["text"]).rstrip())
+            print(textwrap.indent(text, "    "))
     print(f"\nWrite more: .venv/bin/steadyrun generate {run} --prompt 'The'")
 
 

@@ -1,6 +1,7 @@
 """Samples during training: printed, saved, and checked for text copied from the corpus."""
 
 import json
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
@@ -89,8 +90,10 @@ def _path(run: sr.Run, suffix: str = "") -> Path:
 
 
 def _shown(record: dict[str, Any]) -> str:
+    # An untrained model may write a screenful of blank lines. The file keeps them.
+    text = re.sub(r"\n{4,}", "\n\n\n", record["prompt"] + record["text"])
     # Indented, so that the model's text cannot pass for one of our own messages.
-    text = textwrap.indent(record["prompt"] + record["text"], "  | ", lambda _: True)
+    text = textwrap.indent(text, "  | ", lambda _: True)
     copied = record["copied"]
     excerpt = copied["text"][:_EXCERPT] + "..." * (len(copied["text"]) > _EXCERPT)
     return (
