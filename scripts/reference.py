@@ -18,7 +18,7 @@ def sections():
     yield "Training", [Config]
     yield "Data and start", [Common]
     yield "Launch", [choices.Launch]
-    yield "Reading files, in every recipe", [Reading]
+    yield "Reading files, in every recipe (ctr has no text column)", [Reading]
     for recipe in choices.RECIPES:
         yield f"train {recipe}", [choices.recipe_module(recipe, "settings").Train]
     yield "generate", [Sampling, Engine]

@@ -29,6 +29,12 @@ class Encoder:
     positions: int  # the most tokens that the model reads
     untrained: tuple[str, ...] = ()  # parameters that the source lacked, such as a new head
 
+    def set_dropout(self, rate: float | None) -> None:
+        """None leaves the model's own."""
+        for module in self.model.modules():
+            if isinstance(module, nn.Dropout) and rate is not None:
+                module.p = rate
+
 
 def load_encoder(name: str, head: Head, **changes: Any) -> Encoder:
     """A pretrained encoder. `changes`, such as `id2label`, go into its config."""

@@ -60,6 +60,11 @@ class Request:
     device: torch.device
     assets: Mapping[str, bytes]  # what the first start put in Job.assets; empty at that start
 
+    @property
+    def needs_one_pass(self) -> bool:
+        """Sharding needs as many passes on each rank, and compiling needs few shapes."""
+        return self.chosen.get("parallel") == "fsdp" or bool(self.chosen.get("compile"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:

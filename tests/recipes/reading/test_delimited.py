@@ -5,6 +5,7 @@ import pytest
 
 from steadyrun.errors import BadInput
 from steadyrun.recipes.reading import limits, open_table
+from steadyrun.recipes.reading.settings import Layout
 
 ROWS = [
     ["good", "A fine café, and good value; go."],
@@ -102,8 +103,8 @@ def test_an_unclear_first_row_asks_for_the_flag(save):
     path = save("a.csv", "\nred,round\ngreen,long\nblue,flat\n")
     with pytest.raises(BadInput, match=r"a\.csv:2: .*--header or --no-header"):
         open_table(path)
-    assert len(cells_of(open_table(path, header=False))) == 3
-    assert open_table(path, header=True).columns == ("red", "round")
+    assert len(cells_of(open_table(path, Layout(header=False)))) == 3
+    assert open_table(path, Layout(header=True)).columns == ("red", "round")
     assert open_table(path, names=["Round"]).has_header
 
 
@@ -111,7 +112,10 @@ def test_an_unclear_separator_asks_for_the_flag(save):
     path = save("a.csv", "1,5;2,5\n3,5;4,5\n")
     with pytest.raises(BadInput, match=r"a\.csv:1: .*comma or semicolon.*--separator"):
         open_table(path)
-    assert cells_of(open_table(path, separator="semicolon")) == [["1,5", "2,5"], ["3,5", "4,5"]]
+    assert cells_of(open_table(path, Layout(separator="semicolon"))) == [
+        ["1,5", "2,5"],
+        ["3,5", "4,5"],
+    ]
 
 
 def test_a_header_settles_decimal_commas(save):
@@ -124,7 +128,7 @@ def test_unquoted_prose_in_one_column_is_not_cut_silently(save):
     path = save("a.csv", "\n".join(["text", *lines]))
     with pytest.raises(BadInput, match=r"a\.csv:2: .*--separator"):
         cells_of(open_table(path))
-    assert cells_of(open_table(path, separator="line")) == [[line] for line in lines]
+    assert cells_of(open_table(path, Layout(separator="line"))) == [[line] for line in lines]
 
 
 def test_stray_quotes_in_tsv_are_text(save):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import find_files, open_table, read_documents
+from steadyrun.recipes.reading import Reading, find_files, open_table, read_documents
 
 TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Bye")]
 CHAT = [{"role": role, "content": content} for role, content in TURNS]
@@ -16,7 +16,7 @@ SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
 def parts_of(path, **options):
     return [
         [(part.content, part.trained) for part in document.parts]
-        for document in read_documents(path, **options)
+        for document in read_documents(path, Reading(**options))
     ]
 
 

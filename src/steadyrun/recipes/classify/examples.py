@@ -150,13 +150,8 @@ def _are_labels(words: Sequence[str], known: Collection[str]) -> bool:
 def _from_table(
     path: Path, columns: Columns, known: Collection[str] | None
 ) -> tuple[str, Iterator[Example]]:
-    table = reading.open_table(
-        path,
-        encoding=columns.encoding,
-        separator=columns.separator,
-        header=columns.header,
-        names=[columns.text_column, columns.label_column, "polarity", "intent"],
-    )
+    names = [columns.text_column, columns.label_column, "polarity", "intent"]
+    table = reading.open_table(path, columns, names)
     ids = table.find(["id", "idx"])
     label = _named_label(table, columns.label_column, needed=known is None)
     text = table.text_column(columns.text_column, besides=[label, ids])

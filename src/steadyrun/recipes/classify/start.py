@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from steadyrun import console
 from steadyrun.errors import BadInput
 from steadyrun.recipes.bundle import is_bundle, open_bundle, read_manifest
@@ -108,9 +106,7 @@ class Start:
                 label2id={label: index for index, label in enumerate(classes)},
                 problem_type="single_label_classification",
             )
-        for module in encoder.model.modules():
-            if isinstance(module, nn.Dropout) and self.settings.dropout is not None:
-                module.p = self.settings.dropout
+        encoder.set_dropout(self.settings.dropout)
         return from_encoder(encoder, name, self.architecture["max_tokens"])
 
 

@@ -81,9 +81,7 @@ def _classifying(request: Request, start: Start) -> Job:
 
     habits = _LSTM if start.is_lstm else _encoder_habits(classifier)
     norm = None if settings.adversarial == "none" else settings.norm or _norm(classifier, start)
-    # Sharding needs as many passes on each rank, and compiling needs few shapes.
-    whole = request.chosen.get("parallel") == "fsdp" or request.chosen.get("compile")
-    group = habits.group if request.device.type == "cpu" and not whole else None
+    group = habits.group if request.device.type == "cpu" and not request.needs_one_pass else None
     objective = Objective(settings.adversarial, norm or 0.0, group)
     most = request.common.eval_examples
     return _job(

@@ -52,13 +52,7 @@ class Columns:
 
 
 def open_table(path: Path, format: Format, names: Sequence[str | None] = ()) -> reading.Table:
-    return reading.open_table(
-        path,
-        encoding=format.encoding,
-        separator=format.separator,
-        header=format.header,
-        names=[*names, *_LABEL_NAMES[:4]],
-    )
+    return reading.open_table(path, format, [*names, *_LABEL_NAMES[:4]])
 
 
 def choose_columns(path: Path, settings: Train, earlier: Columns | None = None) -> Columns:

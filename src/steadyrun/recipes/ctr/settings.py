@@ -3,19 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from steadyrun.recipes.reading.settings import codec, separator_character
-from steadyrun.settings import Settings, setting
+from steadyrun.recipes.reading.settings import Layout
+from steadyrun.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Format(Settings):
+class Format(Layout):
     """How the files are written. What is left open is detected."""
 
-    encoding: str | None = setting(None, "encoding of the files; else detected", check=codec)
-    separator: str | None = setting(
-        None, "the character between cells, or its name; else detected", check=separator_character
-    )
-    header: bool | None = setting(None, "whether the first row names the columns; else detected")
     decimal: Literal["point", "comma"] | None = setting(
         None, "the decimal mark, for numbers such as 1,5 or 1,000; the other groups digits"
     )

@@ -22,13 +22,7 @@ def read_passages(files: Iterable[Path], settings: Score) -> Iterator[tuple[str,
             lines = reading.read_lines(path, settings.encoding)
             yield from ((f"{path}:{number}", line) for number, line in lines if line.strip())
             continue
-        table = reading.open_table(
-            path,
-            encoding=settings.encoding,
-            separator=settings.separator,
-            header=settings.header,
-            names=[settings.text_column],
-        )
+        table = reading.open_table(path, settings, [settings.text_column])
         column = table.text_column(settings.text_column)
         for row in table:
             if (text := reading.as_text(row.where, column, row.cells[column])).strip():

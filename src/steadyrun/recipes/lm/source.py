@@ -102,7 +102,7 @@ class Source:
     def _read(self, path: Path) -> Documents:
         if is_token_file(path):
             return Documents("encoded tokens", lambda: _stored(TokenFile(path).verify()))
-        return reading.read_documents(path, **dataclasses.asdict(self.options))
+        return reading.read_documents(path, self.options)
 
     def _not_empty(self, documents: Iterator[Document]) -> Iterator[Document]:
         if (first := next(documents, None)) is None:

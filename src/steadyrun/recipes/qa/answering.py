@@ -65,7 +65,6 @@ class Answerer:
     """Everything between questions and an encoder's logits. It holds no weights."""
 
     def __init__(self, encoder: Encoder, search: Search, *, one_pass: bool = False) -> None:
-        """`one_pass` is for a sharded or compiled model, which needs every batch to run alike."""
         self.cut = Cutter(encoder.tokenizer, search.window, search.overlap).cut
         self._search = search
         self._one_pass = one_pass

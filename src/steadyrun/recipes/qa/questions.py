@@ -55,13 +55,8 @@ def read_questions(
 
 
 def _read(path: Path, settings: Columns, answered: bool) -> Iterator[Question]:
-    table = reading.open_table(
-        path,
-        encoding=settings.encoding,
-        separator=settings.separator,
-        header=settings.header,
-        names=(settings.text_column, settings.question_column, settings.answer_column),
-    )
+    names = settings.text_column, settings.question_column, settings.answer_column
+    table = reading.open_table(path, settings, names)
     if {"paragraphs", "qas"} & set(table.columns):
         return _from_articles(table, answered)
     return _from_rows(table, settings, answered)

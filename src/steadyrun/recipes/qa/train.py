@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
-from torch import nn
-
 import steadyrun as sr
 from steadyrun import console, seeds
 from steadyrun.errors import BadInput
@@ -46,10 +44,11 @@ def prepare(request: Request, settings: Train) -> Job:
         questions, held = hold_out(questions, fraction)
         sets = {"val": held} if held else {}
 
-    encoder = _encoder(request, settings)
+    assets = request.assets
+    encoder = rebuild_encoder(assets, HEAD) if assets else load_encoder(settings.model, HEAD)
+    encoder.set_dropout(settings.dropout)
     search = Search.settle(settings, {"abstain": abstain}, encoder.positions)
-    one_pass = request.chosen.get("parallel") == "fsdp" or bool(request.chosen.get("compile"))
-    answerer = Answerer(encoder, search, one_pass=one_pass)
+    answerer = Answerer(encoder, search, one_pass=request.needs_one_pass)
     windows = _training_windows(questions, answerer, search)
     examples = request.common.eval_examples
     return Job(
@@ -84,15 +83,6 @@ def hold_out(
         [question for question in questions if question.passage not in held],
         [question for question in questions if question.passage in held],
     )
-
-
-def _encoder(request: Request, settings: Train) -> Encoder:
-    assets = request.assets
-    encoder = rebuild_encoder(assets, HEAD) if assets else load_encoder(settings.model, HEAD)
-    for module in encoder.model.modules():
-        if isinstance(module, nn.Dropout) and settings.dropout is not None:
-            module.p = settings.dropout
-    return encoder
 
 
 def _training_windows(

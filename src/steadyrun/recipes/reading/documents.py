@@ -13,6 +13,7 @@ from steadyrun.recipes.reading.opening import open_table
 from steadyrun.recipes.reading.parts import Document, Part, Streamed
 from steadyrun.recipes.reading.paths import kind
 from steadyrun.recipes.reading.raw import AnyPath
+from steadyrun.recipes.reading.settings import Reading
 from steadyrun.recipes.reading.table import Row, Table
 from steadyrun.recipes.reading.text import read_text
 
@@ -32,26 +33,16 @@ class Documents:
         return self.read()
 
 
-def read_documents(
-    path: AnyPath,
-    *,
-    encoding: str | None = None,
-    text_column: str | None = None,
-    separator: str | None = None,
-    header: bool | None = None,
-) -> Documents:
+def read_documents(path: AnyPath, options: Reading | None = None) -> Documents:
     """Plain text is one document; so is each row of a table and each array of token ids."""
-    path = Path(path)
+    path, options = Path(path), options or Reading()
     if kind(path) == "text":
-        return _from_text(path, choose_encoding(path, encoding))
+        return _from_text(path, choose_encoding(path, options.encoding))
     if kind(path) == "tokens":
         from steadyrun.recipes.reading.tokens import read_arrays
 
         return Documents("token ids", lambda: read_arrays(path))
-    table = open_table(
-        path, encoding=encoding, separator=separator, header=header, names=[text_column]
-    )
-    return _from_table(table, text_column)
+    return _from_table(open_table(path, options, [options.text_column]), options.text_column)
 
 
 def _from_text(path: Path, encoding: str) -> Documents:

@@ -10,29 +10,26 @@ from steadyrun.recipes.reading.json_table import open_json
 from steadyrun.recipes.reading.parquet import open_parquet
 from steadyrun.recipes.reading.paths import kind
 from steadyrun.recipes.reading.raw import AnyPath
+from steadyrun.recipes.reading.settings import Layout
 from steadyrun.recipes.reading.table import Table
 
 
 def open_table(
-    path: AnyPath,
-    *,
-    encoding: str | None = None,
-    separator: str | None = None,
-    header: bool | None = None,
-    names: Iterable[str | None] = (),
+    path: AnyPath, layout: Layout | None = None, names: Iterable[str | None] = ()
 ) -> Table:
     """Open JSON, Parquet or, whatever the extension, separated text.
 
     `names` are the columns that the user asked for: a row that holds one is the header.
     """
-    path = Path(path)
+    path, layout = Path(path), layout or Layout()
     match kind(path):
         case "tokens":
             raise BadInput(f"{path} holds tokens, not a table. Give CSV, TSV, JSON or Parquet.")
         case "parquet":
             return open_parquet(path)
         case "json":
-            return open_json(path, choose_encoding(path, encoding))
+            return open_json(path, choose_encoding(path, layout.encoding))
         case _:
             spelled = [name for name in names if name and not name.isdecimal()]
-            return open_delimited(path, choose_encoding(path, encoding), separator, header, spelled)
+            encoding = choose_encoding(path, layout.encoding)
+            return open_delimited(path, encoding, layout.separator, layout.header, spelled)

@@ -26,8 +26,8 @@ def separator_character(separator: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading(Settings):
-    """How to read the data. What is left open is detected."""
+class Layout(Settings):
+    """How the files are written. What is left open is detected."""
 
     encoding: str | None = setting(
         None, "encoding of files with no byte-order mark; else detected", check=codec
@@ -38,6 +38,12 @@ class Reading(Settings):
         check=separator_character,
     )
     header: bool | None = setting(None, "whether a table starts with column names; else detected")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(Layout):
+    """How to read the data. What is left open is detected."""
+
     text_column: str | None = setting(
         None, "the column of text, by name or number; else detected", metavar="COLUMN"
     )
