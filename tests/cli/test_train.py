@@ -3,6 +3,7 @@ import csv
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -207,3 +208,11 @@ def test_a_start_that_came_to_nothing_leaves_the_next_its_pretrained_weights(tmp
     cli(*tune, "--context=4")
     first, base = sr.load_weights("run", step=0).tensors, sr.load_weights("base").tensors
     torch.testing.assert_close(first, base, rtol=0, atol=0)
+
+
+def test_a_fetch_that_was_killed_is_taken_up_by_the_same_command(tmp_path, train):
+    train("--steps=2", "--mirror=copy")
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / ".fetching").touch()
+    shutil.copy("copy/journal.jsonl", "new")
+    assert cli("resume", "new", "--mirror=copy", "--json").json["step"] == 2

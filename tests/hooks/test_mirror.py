@@ -82,6 +82,33 @@ def test_a_mirror_that_is_not_this_runs_to_write_is_refused(tmp_path):
     assert names(tmp_path / "copy") == before
 
 
+@pytest.mark.parametrize("pattern", ["*-optimizer.safetensors", "*.safetensors", "step-*12.json"])
+def test_damaged_files_come_back_from_the_mirror_and_no_step_is_lost(tmp_path, pattern, capsys):
+    mirrored(tmp_path / "run", tmp_path / "copy", evals=toy.val()).fit()
+    before = saved_bytes(tmp_path / "run")
+    for path in (tmp_path / "run" / "checkpoints").glob(pattern):
+        path.write_bytes(path.read_bytes()[:-9])
+    mirrored(tmp_path / "run", tmp_path / "copy", evals=toy.val()).fit()
+    assert "Fetched it from" in capsys.readouterr().err
+    assert journal(tmp_path / "run", "start")[-1]["step"] == 12
+    assert saved_bytes(tmp_path / "run") == saved_bytes(tmp_path / "copy") == before
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_old_copy_of_the_folder_does_not_set_the_mirror_back(tmp_path, killed):
+    def back_up(run):
+        run._trainer.saver.writer.wait()
+        shutil.copytree(run.folder, tmp_path / "old", ignore=shutil.ignore_patterns(".*"))
+
+    mirrored(tmp_path / "run", tmp_path / "copy", hooks={"b": toy.on_step(5, back_up)}).fit()
+    if killed:  # so that only its checkpoints tell that the mirror is ahead
+        shutil.copy(tmp_path / "old" / "journal.jsonl", tmp_path / "copy")
+    before = names(tmp_path / "copy")
+    with pytest.raises(sr.BadInput, match="old copy"):
+        mirrored(tmp_path / "old", tmp_path / "copy").fit()
+    assert names(tmp_path / "copy") == before
+
+
 @pytest.fixture
 def bucket(spawn, monkeypatch):
     with socket.socket() as probe:

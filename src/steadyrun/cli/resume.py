@@ -16,7 +16,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
         parser.error("name the run first")
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     early.add_argument("--mirror", nargs="?")
-    if (url := early.parse_known_args(words)[0].mirror) and not Folder(words[0]).holds_run:
+    if url := early.parse_known_args(words)[0].mirror:
         Folder(words[0]).check_usable()
         train.fetch(Folder(words[0]), url)
     recipe = choices.recipe_of(words[0])

@@ -57,6 +57,16 @@ class Mirror:
                 "or leave the mirror out."
             ) from None
 
+    def _mend(self, folder: Folder) -> None:
+        """Called by a start that has found damage."""
+        try:
+            for name in self._remote.mend(folder):
+                console.warn(f"{name} was damaged or missing. Fetched it from {self._remote.name}.")
+        except BadInput:
+            raise
+        except Exception as error:
+            console.warn(f"Cannot mend the run from {self._remote.name} ({_reason(error)}).")
+
     def __call__(self, run: Run, event: events.Event) -> None:
         if isinstance(event, events.Opening):
             self._open(Folder(run.folder))

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from steadyrun import console, files
+from steadyrun.control.journal import TURNS, Entry
 from steadyrun.errors import BadInput, require
-from steadyrun.folder import FORMAT, Folder
+from steadyrun.folder import Folder
 from steadyrun.store.manifest import DATA_NAME, MANIFEST_NAME
 from steadyrun.store.shelf import INDEX, Shelf
 
@@ -79,15 +80,16 @@ class Remote:
         visible = [name for name in listing if not posixpath.basename(name).startswith(".")]
         if visible and "run.json" not in listing:
             raise BadInput(f"The mirror {self.name} holds something that is not a run.")
-        mine = _read(folder.journal)
-        if _INDEX in listing and b'"kind": "began"' in mine:
-            ours, theirs = _starts(mine), _starts(self._get(_JOURNAL))
-            if ours and theirs and theirs[-1]["run"] != ours[-1]["run"]:
+        ours = _entries(_read(folder.journal))
+        if _INDEX in listing and any(entry["kind"] == "began" for entry in ours):
+            theirs = _entries(self._get(_JOURNAL))
+            if _run_id(theirs) not in (None, _run_id(ours)):
                 raise BadInput(f"The mirror {self.name} holds another run. Name another place.")
-            if not needs_fetch(folder) and any(start not in ours for start in theirs):
+            if not needs_fetch(folder) and _is_behind(folder, ours, theirs, listing):
                 raise BadInput(
-                    f"The run has gone on elsewhere: the mirror {self.name} knows of a later "
-                    f"start. Move {folder} away to fetch that one, or name another mirror."
+                    f"The mirror {self.name} holds more of the run than {folder} does: the run has "
+                    "gone on elsewhere, or the folder is an old copy. Move the folder away to "
+                    "fetch the newer run, or name another mirror."
                 )
         return listing
 
@@ -103,9 +105,19 @@ class Remote:
             if name == _JOURNAL and _read(folder.journal).startswith(self._get(name)):
                 continue  # ours knows more
             files.make_folder((folder.path / name).parent)
-            with self._fs.open(self._path(name), "rb") as source:
-                files.write(folder.path / name, _blocks(source))
+            self._download(name, folder)
         (folder.path / _FETCHING).unlink()
+
+    def mend(self, folder: Folder) -> list[str]:
+        """Fetch the checkpoints' files that are damaged or missing. Returns their names."""
+        there, fetched = self.check(folder), []
+        # Manifests first, since they say which other files there should be.
+        for find in (lambda shelf: shelf.unreadable, Shelf.damaged_files):
+            for name in (f"{_CHECKPOINTS}/{name}" for name in find(Shelf(folder))):
+                if name in there:
+                    self._download(name, folder)
+                    fetched.append(name)
+        return fetched
 
     def send_journal(self, folder: Folder) -> None:
         with self._journal_lock:  # or an older upload could land after a newer one
@@ -138,11 +150,9 @@ class Remote:
             for name, file in opened.items():
                 self._put(f"{_CHECKPOINTS}/{name}", _blocks(file))
         contents = {name: manifest.to_bytes() for name, manifest in sorted(shelf.manifests.items())}
-        index = files.seal({"format": FORMAT, "manifests": list(contents)})
-        for name, content in {**contents, INDEX: index}.items():
-            if self._sent.get(path := f"{_CHECKPOINTS}/{name}") != (
-                mark := files.checksum(content)
-            ):
+        for name, content in {**contents, INDEX: shelf.index()}.items():
+            path, mark = f"{_CHECKPOINTS}/{name}", files.checksum(content)
+            if self._sent.get(path) != mark:
                 self._put(path, [content])
                 self._sent[path] = mark
         self._prune(there, {*wanted, *contents})
@@ -182,6 +192,10 @@ class Remote:
             raise
         file.commit()
 
+    def _download(self, name: str, folder: Folder) -> None:
+        with self._fs.open(self._path(name), "rb") as source:
+            files.write(folder.path / name, _blocks(source))
+
     def _get(self, name: str) -> bytes:
         try:
             return bytes(self._fs.cat_file(self._path(name)))
@@ -211,11 +225,32 @@ def _read(path: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
 
 
-def _starts(journal: bytes) -> list[dict[str, Any]]:
-    """The entries that name the run: its starts, and the fork that made it."""
-    starts = []
+def _entries(journal: bytes) -> list[Entry]:
+    entries = []
     for line in journal.splitlines():
         with contextlib.suppress(ValueError):
-            if "run" in (entry := files.unseal(line)):
-                starts.append(entry)
-    return starts
+            entries.append(files.unseal(line))
+    return entries
+
+
+def _run_id(journal: list[Entry]) -> str | None:
+    return next((entry["run"] for entry in reversed(journal) if "run" in entry), None)
+
+
+def _is_behind(
+    folder: Folder, ours: list[Entry], theirs: list[Entry], listing: Iterable[str]
+) -> bool:
+    """Whether copying the folder would take something from the mirror for good."""
+    if not set(map(repr, theirs)) <= set(map(repr, ours)):
+        return True
+    if any(entry["kind"] in (*TURNS, "damage") for entry in ours):
+        return False  # it has gone back, and the mirror may not be pruned yet
+    shelf = Shelf(folder)
+    return _newest(map(posixpath.basename, listing)) > _newest(
+        {*shelf.manifests, *shelf.unreadable}
+    )
+
+
+def _newest(names: Iterable[str]) -> int:
+    found = filter(None, map(MANIFEST_NAME.fullmatch, names))
+    return max((int(match[2]) for match in found if match[1] == "step"), default=0)

@@ -106,7 +106,7 @@ def _read(trainer: Trainer) -> tuple[Journal, recovery.Recovery]:
     journal = world.on_chief(lambda: Journal(folder))
     journal.writes = world.is_chief
     trainer.journal = journal
-    found = recovery.recover(folder, journal, world)
+    found = _recover(trainer)
     if journal.torn:
         console.warn(f"The last line of {folder.journal} is torn or damaged, and is passed over.")
     if found.manifest and not journal.entries:
@@ -115,6 +115,18 @@ def _read(trainer: Trainer) -> tuple[Journal, recovery.Recovery]:
             "are lost, and this start cannot be checked against the last."
         )
     return journal, found
+
+
+def _recover(trainer: Trainer) -> recovery.Recovery:
+    """A mirror's copy of a damaged file comes before going back, which would prune that copy."""
+    folder, world = trainer.folder, trainer.world
+    mirrors = [hook._mend for hook in trainer.setup.hooks.values() if hasattr(hook, "_mend")]
+    if mirrors:
+        with contextlib.suppress(Damaged):
+            if not (found := recovery.recover(folder, trainer.journal, world)).damage:
+                return found
+        world.on_chief(lambda: [mend(folder) for mend in mirrors])
+    return recovery.recover(folder, trainer.journal, world)
 
 
 def _identity(trainer: Trainer) -> dict[str, Any]:

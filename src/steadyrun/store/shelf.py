@@ -94,6 +94,11 @@ class Shelf:
             read_sealed(self.path / INDEX)
         except Damaged as damage:
             found += [str(damage)] if self.manifests else []
+        return [*found, *self.damaged_files().values()]
+
+    def damaged_files(self) -> dict[str, str]:
+        """What is wrong with each file of tensors that is not whole."""
+        found = {}
         listed = {
             name: (file, m) for m in self.manifests.values() for name, file in m.files.items()
         }
@@ -102,7 +107,7 @@ class Shelf:
                 check_file(self.path / name, file)
             except Damaged as damage:
                 if (self.path / manifest.name).exists():  # else rotated away meanwhile
-                    found.append(str(damage))
+                    found[name] = str(damage)
         return found
 
     def needs(self, manifest: Manifest) -> list[Manifest]:
@@ -154,9 +159,11 @@ class Shelf:
         for action in (make_room, move):  # apart, so that a retry does not clear what has moved
             files.persist(action, f"move checkpoints to {target}")
 
+    def index(self) -> bytes:
+        return files.seal({"format": FORMAT, "manifests": sorted(self.manifests)})
+
     def write_index(self) -> None:
-        index = {"format": FORMAT, "manifests": sorted(self.manifests)}
-        files.write(self.path / INDEX, files.seal(index))
+        files.write(self.path / INDEX, self.index())
 
     def collect_garbage(self) -> None:
         """Delete our own files that no checkpoint uses. Files with other names are the user's."""
