@@ -106,8 +106,13 @@ def leftovers(folder: Path) -> list[Path]:
     return [path for path in paths if _LEFTOVER.fullmatch(path.name)]
 
 
+def expanded(name: str | os.PathLike[str]) -> Path:
+    """`~` means home, unless a file has that very name, as Office's `~$book.txt` does."""
+    return Path(name if os.path.lexists(name) else os.path.expanduser(name))  # noqa: PTH111
+
+
 def check_unused(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and (not path.is_dir() or {*path.iterdir()} - {*leftovers(path)}):
         raise BadInput(f"{path} already holds something. Name a new or empty folder.")
 
 
@@ -116,7 +121,9 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill, which becomes `path` only if all goes well."""
     check_unused(path)
     path = path.resolve()
-    partial = path.with_name(TEMPORARY + secrets.token_hex(6))
+    # A mount point cannot be replaced, and a shell would be left in a folder that is gone.
+    inside = path.is_mount() or path == Path.cwd()
+    partial = (path if inside else path.parent) / (TEMPORARY + secrets.token_hex(6))
     try:
         partial.mkdir(parents=True)
     except OSError as error:
@@ -127,8 +134,9 @@ def new_folder(path: Path) -> Iterator[Path]:
             weights.chmod(partial.stat().st_mode & 0o666)
         for inner in (*partial.rglob("*"), partial):
             sync(inner)
-        partial.replace(path)
-        sync(path.parent)
+        for whole in list(partial.iterdir()) if inside else [partial]:
+            whole.replace(path / whole.name if inside else path)
+        sync(partial.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

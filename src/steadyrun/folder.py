@@ -20,7 +20,7 @@ Location = str | os.PathLike[str]
 class Folder:
     def __init__(self, path: Location) -> None:
         self.name = os.fspath(path)  # as the user wrote it, for messages
-        self.path = Path(path).expanduser().absolute()
+        self.path = files.expanded(path).absolute()
         self.marker = self.path / "run.json"
         self.settings = self.path / "settings.toml"
         self.journal = self.path / "journal.jsonl"

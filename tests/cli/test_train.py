@@ -216,3 +216,51 @@ def test_a_fetch_that_was_killed_is_taken_up_by_the_same_command(tmp_path, train
     (tmp_path / "new" / ".fetching").touch()
     shutil.copy("copy/journal.jsonl", "new")
     assert cli("resume", "new", "--mirror=copy", "--json").json["step"] == 2
+
+
+def test_a_tilde_means_home_unless_a_file_has_that_name(tmp_path, train, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    shutil.copy("text.txt", "~$text.txt")
+    cli("train", "lm", "~$text.txt", *TINY, "--steps=1", "--run=~old")
+    cli("report", "~old", "--out=~page.html")
+    cli("fork", "~old", "~/branch", "--lr=0.1")
+    assert {"~old", "~page.html"} < {path.name for path in tmp_path.iterdir()}
+    assert sr.read_settings(tmp_path / "home" / "branch")["lr"] == 0.1
+
+
+def test_fork_wants_its_run_before_its_flags(train):
+    train("--steps=1")
+    assert "Name the run first" in cli("fork", "--step", "1", "run", "new", status=2).err
+
+
+def test_data_written_by_hand_as_one_path_is_one_path(tmp_path, train):
+    train("--steps=1")
+    settings = tmp_path / "run" / "settings.toml"
+    settings.write_text(re.sub(r"(?s)data = \[.*?\]", 'data = "text.txt"', settings.read_text()))
+    assert cli("resume", "run", "--steps=2", "--json").json["step"] == 2
+
+
+def test_an_export_into_the_working_folder_keeps_that_folder(tmp_path, train, monkeypatch):
+    train("--steps=1")
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir("out")
+    names = cli("export", "../run", ".", "--json").json["files"]
+    assert "model.safetensors" in names
+    assert not any(name.startswith(".") for name in names)
+
+
+@pytest.mark.parametrize("output", ["| true", ">&-"])
+def test_damage_is_status_1_though_nobody_reads_the_list(tmp_path, output):
+    toy.run(tmp_path, steps=1).fit()
+    next((tmp_path / "checkpoints").glob("*.safetensors")).unlink()
+    script = f'"$0" -m steadyrun checkpoints "$1" --verify {output}'
+    command = ["bash", "-o", "pipefail", "-c", script, sys.executable, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+
+
+@pytest.mark.slow
+def test_a_supervised_trainer_imports_nothing_from_the_working_folder(tmp_path, train):
+    (tmp_path / "tokenize.py").write_text("raise SystemExit('a script of the user')")
+    train("--steps=1", "--hang-timeout=5m")
+    assert sr.status("run").state == "finished"

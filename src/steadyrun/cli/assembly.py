@@ -11,6 +11,7 @@ from torch import nn
 import steadyrun as sr
 from steadyrun import console, settings
 from steadyrun.cli import choices
+from steadyrun.control.changes import overlaid
 from steadyrun.errors import BadInput, Damaged
 from steadyrun.folder import Folder
 from steadyrun.recipes import optimizers
@@ -89,9 +90,7 @@ def _assets(folder: Folder) -> dict[str, bytes]:
 
 
 def _filled(chosen: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    if chosen.keys() & {"steps", "epochs"}:
-        defaults = {k: v for k, v in defaults.items() if k not in ("steps", "epochs")}
-    values = {name: value for name, value in defaults.items() if value is not None} | dict(chosen)
+    values = overlaid({k: v for k, v in defaults.items() if v is not None}, chosen)
     if values.get("steps") == "forever" and "schedule" not in chosen:
         values["schedule"] = "constant"
     return values

@@ -1,13 +1,14 @@
 """List a run's checkpoints, oldest first."""
 
 import argparse
+import contextlib
 from dataclasses import asdict
 
 from steadyrun import console
 from steadyrun.cli import flags
 from steadyrun.folder import Folder
 from steadyrun.run import recovery
-from steadyrun.store.shelf import Shelf
+from steadyrun.store.shelf import Listing, Shelf
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,18 +19,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     shelf = Shelf(Folder.existing(args.run))
-    listing = shelf.listing()
-    if args.json:
-        flags.print_json([asdict(row) for row in listing])
-    else:
-        flags.print_text(f"{'step':>9} {'size':>10}")
-        for row in listing:
-            remark = "best" + ", weights alone" * (not row.resumable) if row.best else ""
-            flags.print_text(f"{row.step:>9} {console.size(row.size):>10}  {remark}".rstrip())
-
+    with contextlib.suppress(BrokenPipeError):  # the verdict is still owed
+        _show(shelf.listing(), as_json=args.json)
     problems = recovery.verify(shelf) if args.verify else list(shelf.unreadable.values())
     for problem in problems:
         console.warn(f"{problem}.")
     if args.verify and not problems:
         console.say("Every checkpoint is whole.")
     return 1 if args.verify and problems else 0
+
+
+def _show(listing: list[Listing], *, as_json: bool) -> None:
+    if as_json:
+        flags.print_json([asdict(row) for row in listing])
+        return
+    flags.print_text(f"{'step':>9} {'size':>10}")
+    for row in listing:
+        remark = "best" + ", weights alone" * (not row.resumable) if row.best else ""
+        flags.print_text(f"{row.step:>9} {console.size(row.size):>10}  {remark}".rstrip())

@@ -13,8 +13,10 @@ from typing import Any
 from steadyrun import console, settings
 from steadyrun.cli import flags
 from steadyrun.config import Config, interval
+from steadyrun.control.changes import overlaid
 from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, unknown
+from steadyrun.files import expanded
 from steadyrun.folder import Folder, read_toml
 from steadyrun.intervals import Interval, seconds
 from steadyrun.recipes.job import Common
@@ -30,7 +32,6 @@ RECIPES = {
 
 # The recipes choose these, so Config's own defaults would mislead.
 _RECIPES_CHOOSE = ("schedule", "warmup", "log_every", "anchor_every", "precision", "save_every")
-_LENGTH = ("steps", "epochs")
 _NEVER_RECORDED = ("notify", "debug")
 _CREDENTIALS = re.compile(r"://([^/]*@|.*\?)")
 
@@ -115,21 +116,22 @@ def merge(args: argparse.Namespace, recipe: str, before: Mapping[str, Any]) -> d
         )
     declared = _declared(recipe)
     recorded = settings.parse(declared, {k: v for k, v in before.items() if k in declared})
-    chosen = _overlaid(recorded, given(args, recipe))
+    chosen = overlaid(recorded, given(args, recipe))
     for name in chosen.keys() & {"val", "unlabelled"}:
         chosen[name] = tuple(map(_absolute, chosen[name]))
     for name in ("init_from", "mirror"):
         if chosen.get(name) and "://" not in chosen[name]:
-            chosen[name] = str(Path(chosen[name]).expanduser().absolute())
+            chosen[name] = str(expanded(chosen[name]).absolute())
     data = getattr(args, "data", None) or before.get("data", ())
-    return {**chosen, "data": tuple(map(_absolute, data))}
+    paths = data if isinstance(data, list | tuple) else [data]  # settings.toml may be edited
+    return {**chosen, "data": tuple(_absolute(str(path)) for path in paths)}
 
 
 def given(args: argparse.Namespace, recipe: str) -> dict[str, Any]:
     """What this command line says, by its flags and its TOML file."""
     declared = _declared(recipe)
     from_flags = {name: raw for name, raw in vars(args).items() if name in declared}
-    return _overlaid(*(settings.parse(declared, x) for x in (_from_file(args.config), from_flags)))
+    return overlaid(*(settings.parse(declared, x) for x in (_from_file(args.config), from_flags)))
 
 
 def recordable(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,12 +146,6 @@ def _declared(recipe: str) -> dict[str, settings.Declaration]:
     return {k: v for g in groups(recipe).values() for k, v in settings.declarations(g).items()}
 
 
-def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    if above.keys() & _LENGTH:  # two spellings of one setting
-        below = {name: value for name, value in below.items() if name not in _LENGTH}
-    return below | above
-
-
 def _from_file(path: str | None) -> dict[str, Any]:
     values = read_toml(Path(path)) if path else {}
     # So that another run's settings.toml will do.
@@ -161,7 +157,7 @@ def _absolute(item: str) -> str:
     from steadyrun.recipes.reading import named
 
     name, spelled = named(item)
-    path = Path(spelled).expanduser()
+    path = expanded(spelled)
     is_pattern = glob.has_magic(spelled) and not path.exists()
     whole = Path(glob.escape(str(Path.cwd())) if is_pattern else Path.cwd()) / path
     return f"{name}={whole}" if name else str(whole)

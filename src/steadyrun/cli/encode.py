@@ -7,6 +7,7 @@ from pathlib import Path
 from steadyrun import console
 from steadyrun.cli import flags
 from steadyrun.errors import BadInput, Error
+from steadyrun.files import expanded
 from steadyrun.recipes.lm.settings import DEFAULT_MODEL
 from steadyrun.recipes.reading import Reading
 
@@ -29,7 +30,7 @@ def execute(args: argparse.Namespace) -> None:
     from steadyrun.recipes.lm.source import Source, named_tokenizer, tokenizer_notes
     from steadyrun.recipes.lm.token_file import TokenFile
 
-    out = args.out.expanduser()
+    out = expanded(args.out)
     if os.path.lexists(out):
         raise BadInput(f"{out} already exists. Name a new file, or remove that one.")
     source = Source.find(args.data, Reading(**flags.given(args, Reading)))

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    target, out = flags.target(args), Path(args.out)
+    target, out = flags.target(args), files.expanded(args.out)
     files.check_unused(out)
     by_script = target.is_run and "recipe" not in sr.read_settings(target.name)
     recipe = None if by_script else recognise.recipe_of(target)

@@ -71,6 +71,15 @@ def parse_all(
     raise BadInput(f"Unknown argument {rest[0]}. {hint}")
 
 
+def first(parser: argparse.ArgumentParser, words: list[str], what: str) -> str:
+    """The word that decides which flags there are, and so must come before them."""
+    if not words or words[0].startswith("-"):
+        if {"-h", "--help"} & {*words}:
+            parser.parse_args(["--help"])
+        parser.error(f"name {what} first")
+    return words[0]
+
+
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help="a run, a model folder or a hub name")
     parser.add_argument(

@@ -19,9 +19,8 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     parser.add_argument("new", metavar="NEW", help="a new or empty folder")
     parser.add_argument("--step", type=int, metavar="N", help="the checkpoint; else the newest")
     flags.add_json(parser)
-    recipe = sr.read_settings(words[0]).get("recipe") if words and words[0][:1] != "-" else None
-    if recipe:
-        choices.add_flags(parser, recipe)
+    if recipe := sr.read_settings(flags.first(parser, words, "the run")).get("recipe"):
+        choices.add_flags(parser, str(recipe))
     return flags.parse_all(parser, words, recipe=recipe)
 
 

@@ -43,6 +43,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main() -> NoReturn:
+    sys.stdout = sys.stdout or io.StringIO()  # None if it was closed
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # no locale can end a run
@@ -55,6 +56,7 @@ def main() -> NoReturn:
 
 
 def run_command(words: Sequence[str]) -> int:
+    status = 0
     try:
         status = _dispatch(list(words))
         sys.stdout.flush()
@@ -72,7 +74,6 @@ def run_command(words: Sequence[str]) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except OSError as error:
         console.say(f"error: {error}", any_rank=True)
         return 1

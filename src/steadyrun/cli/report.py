@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> None:
     (run,) = open_runs([args.run])
-    out: Path = (args.out or Path(args.run) / "report.html").expanduser()
+    out = files.expanded(args.out or Path(args.run) / "report.html")
     try:
         if out.exists() and not (out.is_file() and out.suffix.lower() in (".html", ".htm")):
             raise BadInput(f"{out} exists, and is not an HTML file. Give --out another name.")

@@ -11,14 +11,12 @@ execute = train.execute
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     parser.usage = "%(prog)s RUN [flags]"
     parser.add_argument("run", metavar="RUN", help="the run's folder")
-    if not words or words[0].startswith("-"):
-        parser.parse_known_args(words[:1])
-        parser.error("name the run first")
+    run = flags.first(parser, words, "the run")
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     early.add_argument("--mirror", nargs="?")
     if url := early.parse_known_args(words)[0].mirror:
-        Folder(words[0]).check_usable()
-        train.fetch(Folder(words[0]), url)
-    recipe = choices.recipe_of(words[0])
+        Folder(run).check_usable()
+        train.fetch(Folder(run), url)
+    recipe = choices.recipe_of(run)
     train.add_flags(parser, recipe)
     return flags.parse_all(parser, words, recipe=recipe)

@@ -22,7 +22,7 @@ from steadyrun.lifeline import FINAL
 
 SINCE = "STEADYRUN_SINCE"  # when this start began, so that a restart does not renew --max-time
 
-_PROGRAM = (sys.executable, "-m", "steadyrun")
+_PROGRAM = (sys.executable, "-P", "-m", "steadyrun")  # -P: import nothing from the user's folder
 _AGREED = (0, FINAL, 75, 130, 143)  # once training has begun, all ranks end in these together
 _BAD_INPUT = 2
 _STRAGGLER_SECONDS = 10.0  # after one worker has failed, for the others to say why and leave

@@ -17,13 +17,9 @@ from steadyrun.folder import Folder
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     listed = "; ".join(f"{name}: {summary}" for name, summary in choices.RECIPES.items())
-    recipe = words[0] if words and not words[0].startswith("-") else None
-    if recipe is None:
+    if (recipe := words[0] if words else "") not in choices.RECIPES:
         parser.add_argument("recipe", metavar="|".join(choices.RECIPES), help=listed)
-        parser.parse_known_args(words[:1])
-        parser.error("name a recipe first")
-    if recipe not in choices.RECIPES:
-        raise unknown("recipe", recipe, choices.RECIPES)
+        raise unknown("recipe", flags.first(parser, words, "a recipe"), choices.RECIPES)
     parser.prog += f" {recipe}"
     parser.usage = "%(prog)s DATA... --run DIR [flags]"
     parser.add_argument("data", metavar="DATA", nargs="+", help="files, folders or globs")

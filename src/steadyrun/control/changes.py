@@ -22,7 +22,18 @@ MACHINE = (
     "debug",
 )
 LIVE = tuple(name for name in settings.declarations(Config) if name not in (*MACHINE, "seed"))
-_NEVER_NONE = ("steps", "epochs", "lr", "weight_decay", "batch_size", "eval_every")
+LENGTH = frozenset({"steps", "epochs"})  # two spellings of one setting
+_NEVER_NONE = (*LENGTH, "lr", "weight_decay", "batch_size", "eval_every")
+
+
+def untouched(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `older` settings that `newer` does not give."""
+    given = newer.keys() | (LENGTH if LENGTH & newer.keys() else set())
+    return {name: value for name, value in older.items() if name not in given}
+
+
+def overlaid(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, Any]:
+    return {**untouched(older, newer), **newer}
 
 
 def parse(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from steadyrun import settings
+from steadyrun.control.changes import untouched
 from steadyrun.control.journal import Entry
 from steadyrun.errors import BadInput
 
 Origin = Literal["send", "flag", "hook", "signal", "timer", "guard"]
-
-_LENGTH = {"steps", "epochs"}  # two spellings of one setting
 
 
 @dataclass(frozen=True)
@@ -96,8 +95,7 @@ def without(older: Command, newer: Command) -> Command:
     """`older` less the settings that `newer` gives, unless it was scheduled for its step."""
     if older.name != "set" or older.at is not None:
         return older
-    names = newer.values.keys() | (_LENGTH if _LENGTH & newer.values.keys() else set())
-    return replace(older, values={k: v for k, v in older.values.items() if k not in names})
+    return replace(older, values=untouched(older.values, newer.values))
 
 
 def _surviving(kept: list[Due], rewind: Entry) -> Iterable[Due]:
@@ -107,6 +105,20 @@ def _surviving(kept: list[Due], rewind: Entry) -> Iterable[Due]:
             yield due
         elif due.command.origin == "flag" and rewind["flags_stand"]:
             yield replace(due, step=min(due.step, step))
+
+
+def check_signature(function: Callable[..., object]) -> None:
+    """Refuse a function that `bind` could not serve, before a `send` finds that out."""
+    for parameter in list(inspect.signature(function).parameters.values())[1:]:
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise BadInput(f"A command cannot take {parameter}. Give each argument a plain name.")
+        try:
+            _type_of(function, parameter)
+        except (NameError, AttributeError) as error:
+            raise BadInput(
+                f"Cannot read the type of a command's {parameter.name}: {error}. "
+                "Import it outside TYPE_CHECKING."
+            ) from None
 
 
 def bind(function: Callable[..., object], command: Command) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 import re
 import time
 import warnings
@@ -14,6 +13,7 @@ from typing import Any
 
 from steadyrun.console import on_terminal, say, size
 from steadyrun.errors import BadInput, Error, require
+from steadyrun.files import expanded
 from steadyrun.recipes.reading.raw import read_head
 
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
@@ -49,7 +49,7 @@ def local_path(name: str) -> Path:
     """The place on disk that `name` means. It need not exist, but it can be looked for."""
     if not name:
         raise BadInput(f"The model's name is empty. {_REMEDY}")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = expanded(name)
     try:
         path.exists()
     except OSError as error:

@@ -29,7 +29,7 @@ def fork(run: Location, new: Location, *, step: int | None = None, **settings: A
     shelf = Shelf(source)
     manifest = shelf.state_at(step)
     values = changes.parse(settings) if settings else None
-    copy_run(source, Path(new), shelf, manifest)
+    copy_run(source, Folder(new).path, shelf, manifest)
     if values:
         Inbox(Folder(new)).post(Command("set", values=values))
     return manifest.step

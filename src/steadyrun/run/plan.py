@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from steadyrun.config import Config, needs_total
-from steadyrun.control.changes import LIVE, SHARE
+from steadyrun.control.changes import LENGTH, LIVE, SHARE
 from steadyrun.errors import BadInput, unknown
 from steadyrun.run.progress import Progress
 
@@ -98,8 +98,8 @@ class Plan:
                 shares[task] = value
             else:
                 raise unknown("task", task, shares)
-        if fields.keys() & {"steps", "epochs"}:
-            fields = {"steps": None, "epochs": None, **fields}
+        if fields.keys() & LENGTH:
+            fields = dict.fromkeys(LENGTH) | fields
         return replace(self, config=replace(self.config, **fields), shares=shares)
 
     def _height(self, completed: int) -> float:

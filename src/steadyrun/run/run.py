@@ -12,7 +12,7 @@ from torch import nn
 
 from steadyrun import events
 from steadyrun.config import Config
-from steadyrun.control.commands import Command
+from steadyrun.control.commands import Command, check_signature
 from steadyrun.control.signals import Signals
 from steadyrun.errors import BadInput, Error, Interrupted
 from steadyrun.folder import Folder, Location
@@ -123,6 +123,7 @@ class Run:
         """
         if (name := name or function.__name__) in ("set", *BUILT_IN):
             raise BadInput(f"{name} is a built-in command. Choose another name.")
+        check_signature(function)
         self._setup.commands[name] = Offered(function, lasting)
         return function
 

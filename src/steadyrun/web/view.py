@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun import console
-from steadyrun.control.changes import SHARE
+from steadyrun.control.changes import SHARE, overlaid
 from steadyrun.control.commands import standing
 from steadyrun.control.journal import Journal
 from steadyrun.control.status import Status, status
@@ -100,9 +100,7 @@ class RunView:
         settings = read_toml(self.folder.settings)
         for due in standing(self._journal.entries if self._journal else ()):
             if due.command.name == "set" and due.step <= step:
-                if due.command.values.keys() & {"steps", "epochs"}:
-                    settings = {k: v for k, v in settings.items() if k not in ("steps", "epochs")}
-                settings |= due.command.values
+                settings = overlaid(settings, due.command.values)
         return settings
 
     def _report_files(self) -> list[Path]:

@@ -13,6 +13,7 @@ import xxhash
 
 from steadyrun import console
 from steadyrun.errors import BadInput
+from steadyrun.files import expanded
 from steadyrun.recipes.reading import limits
 from steadyrun.recipes.reading.charsets import is_binary
 from steadyrun.recipes.reading.raw import AnyPath, read_blocks, read_head
@@ -77,7 +78,7 @@ def digest(files: Iterable[AnyPath]) -> str:
 def _expand(item: str) -> list[Path]:
     if not item:
         raise BadInput("A data path is empty. Name a file, a folder or a pattern.")
-    path = Path(item) if os.path.lexists(item) else Path(os.path.expanduser(item))  # noqa: PTH111
+    path = expanded(item)
     if not os.path.lexists(path):
         matches = _matches(path)
     elif path.is_dir():
