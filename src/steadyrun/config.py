@@ -103,6 +103,11 @@ class Config(Settings):
     )
 
     def __post_init__(self) -> None:
+        if hasattr(self.schedule, "optimizer"):
+            raise BadInput(
+                "Expected schedule as a name or a function of the step. A torch scheduler goes in "
+                "Run(state=...), and a hook steps it."
+            )
         super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise BadInput("Give steps or epochs, not both.")

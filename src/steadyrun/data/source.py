@@ -69,6 +69,14 @@ def own_batch_size(data: Any) -> int | None:
     return data.batch_size if isinstance(data, torch_data.DataLoader) else None
 
 
+def own_collate(data: Any) -> Collate | None:
+    """The function that makes a DataLoader's batches, unless it is torch's."""
+    batches = isinstance(data, torch_data.DataLoader) and data.batch_sampler is not None
+    return (
+        data.collate_fn if batches and data.collate_fn is not torch_data.default_collate else None
+    )
+
+
 def _open_indexed(
     dataset: Any,
     reading: Reading,
@@ -93,8 +101,7 @@ def _open_loader(loader: torch_data.DataLoader[Any], reading: Reading) -> Source
     dataset: Any = loader.dataset
     sampler: Any = loader.sampler
     as_it_is = functools.partial(Stream, loader, None, reading.seed, reading.name, batched=True)
-    if reading.collate is None and loader.collate_fn is not torch_data.default_collate:
-        reading = replace(reading, collate=loader.collate_fn)
+    reading = replace(reading, collate=reading.collate or own_collate(loader))
     if reading.workers is None:
         reading = replace(reading, workers=loader.num_workers)
     if loader.batch_size is None:

@@ -6,18 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch.optim.lr_scheduler import LRScheduler
-
 from steadyrun import console
 from steadyrun.control import commands
+from steadyrun.control.changes import LENGTH
 from steadyrun.control.commands import Command
 from steadyrun.control.watcher import stacks
 from steadyrun.errors import BadInput, unknown
-from steadyrun.run import history
+from steadyrun.run import history, own_scheduler
 from steadyrun.run.best import goal_of
 from steadyrun.run.plan import Plan
 from steadyrun.run.progress import Progress
-from steadyrun.run.setup import Setup
 from steadyrun.world import PeerLost
 
 if TYPE_CHECKING:
@@ -47,20 +45,22 @@ def prepare(trainer: Trainer, command: Command) -> Action:
     )
 
 
-def changed_plan(setup: Setup, plan: Plan, progress: Progress, values: Mapping[str, Any]) -> Plan:
+def changed_plan(
+    trainer: Trainer, plan: Plan, progress: Progress, values: Mapping[str, Any]
+) -> Plan:
     """The plan after a `set`, or `BadInput`."""
-    if "lr" in values and any(isinstance(thing, LRScheduler) for thing in setup.state.values()):
-        raise BadInput("This run's own scheduler sets the rate, and would undo a change of lr.")
-    plan = plan.changed(values, progress, setup.config)
+    plan = plan.changed(values, progress, trainer.setup.config)
+    if trainer.has_own_scheduler:
+        own_scheduler.refuse_rivals(plan.config, values)
     scored_sets = {name.partition("/")[0] for name in progress.scores}
-    if scored_sets >= setup.evals.keys():  # else the next evaluation tells
+    if scored_sets >= trainer.setup.evals.keys():  # else the next evaluation tells
         goal_of(plan.config, progress.scores)
     return plan
 
 
 def _set(trainer: Trainer, command: Command) -> Action:
     progress, values = trainer.progress, command.values
-    plan = changed_plan(trainer.setup, trainer.plan, progress, values)
+    plan = changed_plan(trainer, trainer.plan, progress, values)
     step, total = command.at or progress.step, values.get("steps")
     if command.origin == "send" and isinstance(total, int) and total < step:
         raise BadInput(f"steps is a total, and the run will have completed {step} by then.")
@@ -69,7 +69,7 @@ def _set(trainer: Trainer, command: Command) -> Action:
         trainer.saver.writer.wait_for_copy()
         trainer.plan, progress.exhausted = plan, False
         trainer.average.follow(plan.config.ema)
-        if plan.level < 0.01 and values.keys() & {"steps", "epochs"}:
+        if plan.level < 0.01 and values.keys() & LENGTH:
             console.warn(
                 f"The new steps go on from a rate of {plan.rate(step):.3g}, where the schedule had "
                 "brought it. For a higher one, set the schedule to constant, or give a finished "

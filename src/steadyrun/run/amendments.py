@@ -28,10 +28,10 @@ def changed_flags(
             was |= entry["values"]
     changes = {name: value for name, value in given.items() if was.get(name, value) != value}
     if changes:
-        loop, setup = manifest.state["loop"], trainer.setup
+        loop = manifest.state["loop"]
         progress = Progress(**loop["progress"])
-        plan = trainer.plan.restored(loop["plan"], progress, setup.config)
-        actions.changed_plan(setup, plan, progress, changes)
+        plan = trainer.plan.restored(loop["plan"], progress, trainer.setup.config)
+        actions.changed_plan(trainer, plan, progress, changes)
     return changes
 
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from steadyrun import console, lifeline
 from steadyrun.data import batches
 from steadyrun.data.request import Request
-from steadyrun.data.source import Reading, Source, open_source, own_batch_size
+from steadyrun.data.source import Reading, Source, open_source, own_batch_size, own_collate
 from steadyrun.errors import BadInput, unknown
 from steadyrun.run.parallel import Parallel
 from steadyrun.run.task import Eval, Task, counted, sort_result
@@ -67,10 +68,10 @@ def complete(name: str, given: Any, tasks: Mapping[str, Task]) -> Eval:
     candidates = [tasks[chosen]] if (chosen := spec.task or name) in tasks else [*tasks.values()]
     task = candidates[0]
     if all(other.loss == task.loss for other in candidates):
-        count = spec.count or task.count
-        return replace(
-            spec, loss=spec.loss or task.loss, count=count, collate=spec.collate or task.collate
-        )
+        count, collate = spec.count or task.count, spec.collate or task.collate
+        if collate is None and not isinstance(spec.data, DataLoader):
+            collate = own_collate(task.data)
+        return replace(spec, loss=spec.loss or task.loss, count=count, collate=collate)
     if spec.loss is None:
         raise BadInput(
             f"Which task's loss scores the set {name!r}? Expected Eval(data, task=NAME) with one "

@@ -7,6 +7,8 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from steadyrun import files, intervals
 from steadyrun.errors import BadInput
 from steadyrun.run.display import Display, Reading
@@ -101,7 +103,8 @@ class Log:
         if taken := sorted(_OURS & values.keys()):
             raise BadInput(f"The run logs {taken[0]!r} itself. Log yours under another name.")
         try:
-            numbers = {str(name): float(value) for name, value in values.items()}
+            with torch.no_grad():
+                numbers = {str(name): float(value) for name, value in values.items()}
         except (TypeError, ValueError, RuntimeError):
             raise BadInput(f"Expected a dict of single numbers to log, not {values!r}.") from None
         progress.row = {"step": progress.step, **progress.row, **metrics.finite(numbers)}

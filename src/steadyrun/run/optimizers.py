@@ -1,7 +1,7 @@
 """The user's optimizers, as one. They are touched only when a rate or decay has to change."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,14 +16,14 @@ _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
 class Optimizers:
     def __init__(self, given: Any, model: nn.Module) -> None:
-        made = given(model) if callable(given) else given
+        made = _make(given, model) if callable(given) else given
         self.named: dict[str, Optimizer] = (
             dict(made) if isinstance(made, Mapping) else {"main": made}
         )
         if not self.named or not all(isinstance(o, Optimizer) for o in self.named.values()):
             raise BadInput(
                 f"The optimizer is a {type(made).__name__}. Expected a function of the model "
-                "that returns a torch optimizer, or a dict of them."
+                "that returns a torch optimizer, or a dict of them. A scheduler goes in state=."
             )
         for optimizer in self.named.values():
             closure = inspect.signature(optimizer.step).parameters.get("closure")
@@ -54,6 +54,11 @@ class Optimizers:
     @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.named.values() for group in optimizer.param_groups]
+
+    @property
+    def has_scheduler(self) -> bool:
+        """Whether one of torch's was made for any of them, which leaves this mark."""
+        return any(hasattr(o.step, "_wrapped_by_lr_sched") for o in self.named.values())
 
     def steer(self, lr: float, weight_decay: float) -> float:
         """Scale every group in proportion, and return the rate that the leading group has."""
@@ -110,6 +115,18 @@ class Optimizers:
                     loaded = optimizer.state[parameter].get(key)
                     if isinstance(loaded, torch.Tensor) and isinstance(value, torch.Tensor):
                         optimizer.state[parameter][key] = value.to(loaded.device)
+
+
+def _make(function: Callable[[nn.Module], Any], model: nn.Module) -> Any:
+    try:
+        return function(model)
+    except TypeError as error:
+        if "can only optimize Tensors" not in str(error) and "not iterable" not in str(error):
+            raise
+        raise BadInput(
+            f"Cannot make the optimizer: {error}. Its function is given the model, as in "
+            "optimizer=lambda model: torch.optim.AdamW(model.parameters())."
+        ) from error
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -58,10 +58,17 @@ def identity(setup: Setup, data: Mapping[str, str], evals: Mapping[str, str]) ->
 def differences(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Names on one side only do not count: evaluation sets may come and go."""
     return [
-        f"the {name} was {was[name]} and is now {now[name]}"
+        f"the {name} was {was[name]} and is now {now[name]}{_likely_cause(name)}"
         for name in now
         if name in was and was[name] != now[name]
     ]
+
+
+def _likely_cause(name: str) -> str:
+    """A fingerprint does not say what changed."""
+    if name.startswith("data of"):
+        return " (other examples, another split or other preprocessing)"
+    return " (such as another dropout rate or activation)" if "list of layers" in name else ""
 
 
 def environment(setup: Setup, world: World, plan: Plan) -> dict[str, Any]:

@@ -84,6 +84,8 @@ class Scorer:
         trainer.saver.changed = True
         trainer.log.add(scores)
         self._show(scores, " (best)" if improved and progress.step else "")
+        if not (progress.step or config.best or trainer.best.goal):
+            console.say("There is no val/loss, so no best weights are kept. Name a score as best.")
         trainer.emit(events.Evaluated(progress.step, scores, counts=True))
         if improved:
             metric, trainer.saver.new_best = trainer.best.metric, True

@@ -61,8 +61,9 @@ def start(trainer: Trainer) -> None:
     if changed and not false_start:
         raise BadInput(
             f"{setup.folder} holds another run: {'; '.join(changed)}. To carry it on, start it "
-            "as before. To begin a new run, name another folder; --init-from takes this one's "
-            "weights there, and `steadyrun fork` its whole state."
+            "as before. To begin a new run, name another folder or delete this one. In another, "
+            "--init-from (init_from= in a script) takes this one's weights, and `steadyrun fork` "
+            "its whole state."
         )
     half_cleared = journal.last("began") and not found.manifest
     if changed or half_cleared or (false_start and setup.init_from):

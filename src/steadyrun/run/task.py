@@ -33,7 +33,8 @@ class Task:
     unit: str | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.loss):
+        # A criterion, such as nn.CrossEntropyLoss(), is a function of (output, target).
+        if not callable(self.loss) or isinstance(self.loss, torch.nn.modules.loss._Loss):
             raise BadInput("Expected Task(data, loss), with loss a function of (model, batch).")
 
 

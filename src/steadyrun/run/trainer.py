@@ -12,7 +12,7 @@ from steadyrun.control.signals import Signals
 from steadyrun.control.status import Status
 from steadyrun.control.watcher import Watcher
 from steadyrun.folder import new_id
-from steadyrun.run import debugger, recovery, state
+from steadyrun.run import debugger, own_scheduler, recovery, state
 from steadyrun.run.average import Average
 from steadyrun.run.best import Best
 from steadyrun.run.evaluation import DEFAULT_BATCH_SIZE, in_eval_mode
@@ -69,6 +69,10 @@ class Trainer:
         }
         self.plan = Plan(config, shares, self.feed.epoch, self.feed.stride).measured(self.progress)
         self.average.follow(config.ema)
+        self.has_own_scheduler = own_scheduler.is_present(setup, self.optimizers)
+        if self.has_own_scheduler:
+            own_scheduler.refuse_rivals(config)
+            own_scheduler.warn_if_unsaved(setup)
 
         kind = Updater
         if self.world.device.type == "xla":
@@ -172,7 +176,9 @@ class Trainer:
     def status(self) -> Status:
         """Called from the watcher's thread too, so it only reads."""
         reading, best, failure = self.log.reading(), self.best, self.saver.writer.failure
-        foreseeable = not self.finished and not callable(self.plan.config.schedule)
+        foreseeable = not (
+            self.finished or self.has_own_scheduler or callable(self.plan.config.schedule)
+        )
         return Status(
             state="paused" if self.steering.paused else "running",
             step=reading.step,

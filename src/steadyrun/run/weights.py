@@ -1,7 +1,7 @@
 """Load a run's weights: the best, the latest or the averaged."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -26,7 +26,7 @@ _TRIES = 5  # a live run may rotate a checkpoint away while it is read
 class Weights:
     step: int
     which: Which
-    tensors: dict[str, Any]  # as a state dict
+    tensors: dict[str, Any] = field(repr=False)  # as a state dict
 
 
 def load_weights(
@@ -154,7 +154,8 @@ def _choose(
     shelf.manifests = {name: m for name, m in shelf.manifests.items() if name not in damaged}
     best = shelf.best() if step is None else shelf.find("best", step)
     if which == "best" and best is None:
-        raise BadInput(f"{shelf.folder} has no best weights there. Use the latest weights.")
+        where = "" if step is None else f" at step {step}"
+        raise BadInput(f"{shelf.folder} has no best weights{where}. Use the latest weights.")
     if best and (which == "best" or (which is None and step is None)):
         return best, "best"
     manifest = best if best and step is not None else shelf.state_at(step)
