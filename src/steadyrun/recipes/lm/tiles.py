@@ -15,14 +15,15 @@ from torch.nn import functional as F
 from steadyrun.recipes.lm import kernels
 from steadyrun.recipes.lm.model import LanguageModel
 
-_TILE = 192  # outputs; their running sums fit in registers
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+_TILE = 192 if _VECTORS == "AVX512" else 96  # outputs; their running sums fill twelve registers
 _SMALLEST = 1 << 17  # weights; a smaller layer stays in the cache, and is left alone
 _FEW_ROWS = 12  # beyond this many, a matrix product is quicker than bags
 
 
 def tile(model: LanguageModel, *, int8: bool) -> None:
     """Replace the large linear layers of an fp32 model on the CPU. It can no longer be trained."""
-    if not int8 and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if not int8 and _VECTORS not in ("AVX2", "AVX512"):
         return  # torch has its fast bags on x86
     kind = Int8Linear if int8 else TiledLinear
     head = model.head if model.has_plain_head else None
@@ -83,7 +84,7 @@ class TiledLinear(nn.Module):
 
 
 class Int8Linear(TiledLinear):
-    """Each row of a tile is 192 bytes, then its own step and minimum. Inputs stay fp32."""
+    """Each row of a tile is a byte a weight, then its own step and minimum. Inputs stay fp32."""
 
     def _pack(self, tile: Tensor) -> Tensor:
         low, high = tile.amin(-1, keepdim=True), tile.amax(-1, keepdim=True)
