@@ -1,8 +1,8 @@
 """A training step of GPT-2 124M on one window of 1,024 tokens in fp32, beside the Trainer.
 
 Both run their own loop on the CPU with fused AdamW, clipping and the same dropout, and save
-nothing on the way. The first step is not timed. Peak memory is that of the whole process, which
-for steadyrun includes the checkpoints at the start and the end.
+nothing on the way. Peak memory is that of the whole process, which for steadyrun includes the
+checkpoints at the start and the end.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import pairs
 
 MODEL = "openai-community/gpt2"
 RATE = 1e-5
+WARM_STEPS = 2  # not timed: the heap grows in the first, and again around the optimizer's state
 
 
 def steadyrun(windows, dropout: float, folder: Path, tick: Callable[[], None]) -> None:
@@ -78,17 +79,18 @@ def time_contender(args: argparse.Namespace) -> None:
 
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    windows, ends = torch.randint(50257, (1 + args.steps, args.context + 1)), []
+    windows, ends = torch.randint(50257, (WARM_STEPS + args.steps, args.context + 1)), []
     with tempfile.TemporaryDirectory() as folder:
         train = CONTENDERS[args.contender]
         train(windows, args.dropout[0], Path(folder), lambda: ends.append(time.perf_counter()))
-    pairs.report(speed=args.steps * args.context / (ends[args.steps] - ends[0]))
+    assert len(ends) == len(windows)
+    pairs.report(speed=args.steps * args.context / (ends[-1] - ends[WARM_STEPS - 1]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dropout", type=float, nargs="+", default=[0.0, 0.1])
-    parser.add_argument("--steps", type=int, default=2, help="how many are timed")
+    parser.add_argument("--steps", type=int, default=3, help="how many are timed")
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=pairs.ROUNDS)
