@@ -13,7 +13,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 quick: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --no-plots
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

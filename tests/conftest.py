@@ -9,6 +9,20 @@ from tests import support
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-plots",
+        action="store_true",
+        help="draw only in tests marked `plots`: a picture takes longer than a tiny run",
+    )
+
+
+@pytest.fixture(autouse=True)
+def plots(request, monkeypatch):
+    if request.config.getoption("no_plots") and not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("steadyrun.store.plot.draw", lambda folder: b"picture")
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("STEADYRUN_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -50,6 +50,7 @@ def text(message):
     return message.get_body(["plain"]).get_content()
 
 
+@pytest.mark.plots
 def test_a_best_is_told_once_per_gap_and_the_end_comes_with_its_picture(tmp_path, mailbox):
     hooks = {"notify": sr.Notify(mailbox.url, timeout=120)}
     toy.run(tmp_path, steps=30, evals=toy.val(), eval_every=5, hooks=hooks).fit()

@@ -245,6 +245,7 @@ def test_the_state_of_hooks_and_things_is_restored_by_name(tmp_path):
     assert [row["lr"] for row in rows(tmp_path / "cut")][::2] == [0.01, 0.005, 0.0025, 0.00125]
 
 
+@pytest.mark.plots
 def test_curves_hold_one_value_per_step_in_tensorboard_too(tmp_path):
     crashed(tmp_path, 150, steps=160, save_every=100)
     assert rows(tmp_path)[-1]["step"] == 149
