@@ -134,10 +134,12 @@ def _pass_on(number: int, workers: list[_Worker]) -> None:
 
 def _show_stacks(workers: list[_Worker], limit: float) -> None:
     console.warn(f"The trainer has made no progress in {console.duration(limit)}.")
+    for worker in workers:
+        worker.process.send_signal(signal.SIGCONT)
+    time.sleep(0.25)  # a thawed process's threads all wake, and a dump can crash on one that runs
     for rank, worker in enumerate(workers):
         console.say(f"The stacks of rank {rank}:" if len(workers) > 1 else "Its stacks:")
         worker.process.send_signal(lifeline.DUMP_SIGNAL)
-        worker.process.send_signal(signal.SIGCONT)
         time.sleep(0.5)
 
 
