@@ -2,9 +2,12 @@
 
 `format-1/script` was stopped at step 8, with a scheduled change still to come. It holds an average,
 best weights, a skip, a live change, a hook's state and a table stored as patches. `format-1/lm` is
-a run of `train lm`. The `make_` functions show how they came about; never write them again.
+a run of `train lm`, and `recipe_runs.py` has the commands of the other recipes' runs.
+`format-1/rollback` was stopped after a rollback. The `make_` functions show how they came about;
+never write them again.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -14,10 +17,11 @@ from torch import nn
 
 import steadyrun as sr
 from tests import toy
-from tests.support import cli, rows
+from tests.compatibility import recipe_runs
+from tests.compatibility.recipe_runs import TEXT
+from tests.support import cli, journal, rows
 
 FOLDER = Path(__file__).with_name("format-1")
-TEXT = "".join(f"line {n} of {n * n}\n" for n in range(100))
 TINY = "--model scratch --layers 1 --heads 2 --width 8 --context 8 --sample-tokens 4 --steps 4"
 
 
@@ -63,8 +67,40 @@ def make_lm(folder, text):
     cli("train", "lm", text, "--run", folder, *TINY.split())
 
 
+def poisoned(folder, stop_at=None):
+    """Steps 6 to 8 are not finite, which takes the run back to its anchor at step 4."""
+    torch.manual_seed(0)
+    x = torch.linspace(0, 1, 60)[:, None]
+    y = 2 * x
+    y[10:16] = torch.nan
+    return sr.Run(
+        folder,
+        nn.Linear(1, 1),
+        optimizer=toy.adamw,
+        tasks=sr.Task((x, y), toy.loss, shuffle=False),
+        hooks={"stop": toy.on_step(stop_at, lambda run: run.send("stop"))},
+        config=sr.Config(steps=14, batch_size=2, anchor_every=4, max_skips=3, log_every=1),
+    )
+
+
+def make_rollback(folder):
+    poisoned(folder, stop_at=10).fit()
+
+
+@pytest.fixture
+def inputs(tmp_path, monkeypatch):
+    """The files that the recipes' runs were trained on, in the working folder."""
+    recipe_runs.write_inputs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.mark.parametrize(
-    ("name", "state", "step"), [("script", "stopped", 8), ("lm", "finished", 4)]
+    ("name", "state", "step"),
+    [
+        ("script", "stopped", 8),
+        ("rollback", "stopped", 10),
+        *((name, "finished", 4) for name in ("lm", *recipe_runs.COMMANDS)),
+    ],
 )
 def test_it_opens_whole(tmp_path, name, state, step):
     run = shutil.copytree(FOLDER / name, tmp_path / name)
@@ -91,3 +127,28 @@ def test_a_recipes_run_resumes_and_generates(tmp_path):
     assert "from step 4" in cli("train", "lm", text, "--run", run, "--steps=6").err
     assert rows(run)[-1]["step"] == 6
     assert cli("generate", run, "--tokens=5", "--prompt=line", "--json").json[0]["tokens"] == 5
+
+
+def test_a_run_that_rolled_back_resumes_past_the_same_data(tmp_path):
+    old = shutil.copytree(FOLDER / "rollback", tmp_path / "old")
+    for run in (old, tmp_path / "new"):
+        poisoned(run).fit()
+        assert [entry["to"] for entry in journal(run) if entry["kind"] == "rollback"] == [4]
+    resumed, fresh = ([row["loss"] for row in rows(run)] for run in (old, tmp_path / "new"))
+    assert resumed == pytest.approx(fresh, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] if n == "ranks" else [])
+        for n in recipe_runs.COMMANDS
+    ],
+)
+def test_each_recipes_run_goes_on_as_it_did_in_its_release(tmp_path, inputs, name):
+    """`losses.json` has the losses of steps 5 and 6, when the release itself went on."""
+    run = shutil.copytree(FOLDER / name, tmp_path / name)
+    cli(*recipe_runs.command(name, run, steps=6))
+    assert [entry["step"] for entry in journal(run) if entry["kind"] == "start"] == [0, 4]
+    expected = json.loads((FOLDER / "losses.json").read_text())[name]
+    assert [row["loss"] for row in rows(run)[-2:]] == pytest.approx(expected, rel=1e-3)

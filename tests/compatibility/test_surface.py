@@ -66,8 +66,9 @@ def commands(run):
 
 
 def flags(words, help):
-    for line in re.findall(r"^  (--\S+(?:, --\S+)?)", help, re.MULTILINE):
-        yield from (f"steadyrun {words} {flag}" for flag in line.split(", "))
+    """Each entry of the help lists all spellings of a flag, up to the gap before its text."""
+    for entry in re.findall(r"^  (--.*?)(?:  |$)", help, re.MULTILINE):
+        yield from (f"steadyrun {words} {flag}" for flag in re.findall(r"--[\w-]+", entry))
 
 
 def surface(run):
