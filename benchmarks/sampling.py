@@ -38,9 +38,9 @@ GGUF_NAMES = {
 
 
 def steadyrun(quantize: str | None) -> Callable[[int], int]:
+    from steadyrun.models.generation.sampling import Engine, Sampling
+    from steadyrun.models.generation.stream import stream
     from steadyrun.recipes.lm.engine import load
-    from steadyrun.recipes.lm.generation import stream
-    from steadyrun.recipes.lm.sampling import Engine, Sampling
 
     loaded = load(MODEL, Engine(device="cpu", quantize=quantize))
 

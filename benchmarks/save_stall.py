@@ -85,7 +85,7 @@ def experiment(model: Model, busy_work: Callable[[], object], figures: pairs.Fig
 
 def with_steadyrun(model: Model, plan: Experiment, folder: Path) -> None:
     def hook(run, event):
-        if plan.send(run._trainer.saver.writer.busy):
+        if plan.send(run._trainer.session.writer.busy):
             run.send("save")
 
     run = sr.Run(

@@ -25,11 +25,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import steadyrun as sr
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.control.journal import Journal
-from steadyrun.folder import Folder
 from steadyrun.store import metrics
-from steadyrun.store.shelf import Shelf
+from steadyrun.store.catalog import CheckpointCatalog
+from steadyrun.store.folder import Folder
 
 STEPS = 80
 MARGIN = 15  # no kill is aimed at the last steps, or a run might finish before it lands
@@ -82,7 +82,7 @@ def start(*arguments, kill_at: int | None = None, delay: float = 0.0) -> bool:
 
 def outcome(path: Path) -> object:
     """The checksums of the last checkpoint and of the best weights, and every logged value."""
-    shelf = Shelf(folder := Folder(path))
+    shelf = CheckpointCatalog(folder := Folder(path))
     if damage := shelf.damage():
         sys.exit("\n".join(damage))
     sums = [
@@ -101,7 +101,9 @@ def size(folder: Path) -> int:
 
 
 def is_mid_save(folder: Folder) -> bool:
-    used = {name for manifest in Shelf(folder).manifests.values() for name in manifest.files}
+    used = {
+        name for manifest in CheckpointCatalog(folder).manifests.values() for name in manifest.files
+    }
     present = {path.name for path in folder.checkpoints.glob("*.safetensors")}
     return bool(files.leftovers(folder.checkpoints) or present - used)
 

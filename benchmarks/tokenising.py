@@ -19,8 +19,9 @@ PIECE = 1 << 18  # characters in each text of tiktoken's batch
 
 
 def steadyrun(path: Path) -> None:
-    from steadyrun.recipes.lm.source import Source, named_tokenizer
-    from steadyrun.recipes.reading import Reading
+    from steadyrun.readers import Reading
+    from steadyrun.recipes.lm.loading import named_tokenizer
+    from steadyrun.text.source import Source
 
     tokenizer, out = named_tokenizer(MODEL, []), path.with_suffix(".tokens")
     start = time.perf_counter()
@@ -33,9 +34,9 @@ def tiktoken(path: Path) -> None:
     import tiktoken
     from tiktoken_ext.openai_public import r50k_pat_str
 
-    from steadyrun.recipes.lm.source import named_tokenizer
-    from steadyrun.recipes.lm.tokenising import cores
-    from steadyrun.recipes.lm.vocabulary import Vocabulary
+    from steadyrun.recipes.lm.loading import named_tokenizer
+    from steadyrun.text.tokenising import cores
+    from steadyrun.text.vocabulary import Vocabulary
 
     ranks = Vocabulary.read(named_tokenizer(MODEL, []).files()).byte_ranks()
     encoding = tiktoken.Encoding(

@@ -12,7 +12,7 @@ import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from steadyrun import console, files
+from steadyrun.base import console, files
 
 RUNS = Path("runs")
 SETTINGS = (

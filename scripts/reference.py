@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from steadyrun.base.settings import declarations
 from steadyrun.cli import choices, flags
 from steadyrun.config import Config
 from steadyrun.control.changes import LIVE
+from steadyrun.models.generation.sampling import Engine, Sampling
+from steadyrun.readers.settings import Reading
 from steadyrun.recipes.job import Common
-from steadyrun.recipes.lm.sampling import Engine, Sampling
-from steadyrun.recipes.reading.settings import Reading
-from steadyrun.settings import declarations
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 MARK = "<!-- scripts/reference.py writes the rest. -->\n"

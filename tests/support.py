@@ -112,13 +112,13 @@ def curve(run):
 
 def saved_bytes(run):
     """The step and the bytes of every tensor in a run's newest checkpoint."""
-    from steadyrun.folder import Folder
+    from steadyrun.runtime.tensors import raw_bytes
+    from steadyrun.store.catalog import CheckpointCatalog
+    from steadyrun.store.folder import Folder
     from steadyrun.store.reader import Reader
-    from steadyrun.store.shelf import Shelf
-    from steadyrun.store.tensor_file import raw_bytes
 
     folder = Folder(run)
-    manifest = Shelf(folder).states()[-1]
+    manifest = CheckpointCatalog(folder).states()[-1]
     reader = Reader(folder, manifest)
     reader.verify()
     return manifest.step, {name: bytes(raw_bytes(reader.read(name))) for name in manifest.tensors}

@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.errors import BadInput
 from tests.durability import disk
 
@@ -43,7 +43,7 @@ def test_a_drive_that_cannot_sync_folders_is_borne(tmp_path):
 
 def test_persist_warns_once_and_retries_until_the_disk_is_back(tmp_path, capsys):
     with disk.failing(tmp_path, lambda op: op.name == "create" and op.number < 30):
-        files.persist(lambda: files.write(tmp_path / "file", b"new"), "write it")
+        files.retry_write(lambda: files.write(tmp_path / "file", b"new"), "write it")
     assert disk.contents(tmp_path) == {"file": b"new"}
     first, second = capsys.readouterr().err.splitlines()
     assert "Cannot write it: No space left" in first and "is back" in second
@@ -57,7 +57,7 @@ def test_a_guard_stops_writes_under_its_folder_alone_and_is_not_waited_out(tmp_p
     with files.guarded(run, check):
         files.write(tmp_path / "run2", b"")
         with pytest.raises(files.Lost):
-            files.persist(lambda: files.write(run / "file", b""), "write it")
+            files.retry_write(lambda: files.write(run / "file", b""), "write it")
     files.write(run / "later", b"")
     assert disk.contents(tmp_path).keys() == {"run2", "run/later"}
 

@@ -62,7 +62,7 @@ def on_step(step, action):
 
 
 def crash(run):
-    run._trainer.saver.writer.wait()  # a real kill would end the writer's thread too
+    run._trainer.session.writer.wait()  # a real kill would end the writer's thread too
     raise Crash
 
 

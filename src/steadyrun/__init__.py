@@ -7,7 +7,9 @@ first use, so that `send` and `status` do not wait for torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from steadyrun.base.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from steadyrun import events as events
@@ -20,27 +22,27 @@ if TYPE_CHECKING:
     from steadyrun.errors import Diverged as Diverged
     from steadyrun.errors import Error as Error
     from steadyrun.errors import Interrupted as Interrupted
-    from steadyrun.folder import read_assets as read_assets
-    from steadyrun.folder import read_settings as read_settings
     from steadyrun.hooks.mirror import Mirror as Mirror
     from steadyrun.hooks.notify import Notify as Notify
     from steadyrun.hooks.profile import Profile as Profile
     from steadyrun.hooks.wrappers import every as every
     from steadyrun.hooks.wrappers import reporting as reporting
     from steadyrun.recipes.lm.engine import generate as generate
-    from steadyrun.run.evaluation import evaluate as evaluate
-    from steadyrun.run.follow import follow as follow
-    from steadyrun.run.fork import fork as fork
+    from steadyrun.restore.fork import fork as fork
+    from steadyrun.restore.warm_start import WarmStart as WarmStart
+    from steadyrun.restore.weights import Weights as Weights
+    from steadyrun.restore.weights import load_weights as load_weights
     from steadyrun.run.run import Hook as Hook
     from steadyrun.run.run import Result as Result
     from steadyrun.run.run import Run as Run
-    from steadyrun.run.setup import About as About
-    from steadyrun.run.task import Eval as Eval
-    from steadyrun.run.task import Task as Task
-    from steadyrun.run.warm_start import WarmStart as WarmStart
-    from steadyrun.run.weights import Weights as Weights
-    from steadyrun.run.weights import load_weights as load_weights
-    from steadyrun.world import pick_device as pick_device
+    from steadyrun.runtime.devices import pick_device as pick_device
+    from steadyrun.session.identity import About as About
+    from steadyrun.step.evaluator import evaluate as evaluate
+    from steadyrun.step.task import Eval as Eval
+    from steadyrun.step.task import Task as Task
+    from steadyrun.store.folder import read_assets as read_assets
+    from steadyrun.store.folder import read_settings as read_settings
+    from steadyrun.tools.follow import follow as follow
 
 _MODULES = ("events", "shares")
 _HOMES = {
@@ -48,21 +50,21 @@ _HOMES = {
     "control.send": ("send",),
     "control.status": ("status",),
     "errors": ("BadInput", "Damaged", "Diverged", "Error", "Interrupted"),
-    "folder": ("read_assets", "read_settings"),
     "hooks.mirror": ("Mirror",),
     "hooks.notify": ("Notify",),
     "hooks.profile": ("Profile",),
     "hooks.wrappers": ("every", "reporting"),
     "recipes.lm.engine": ("generate",),
-    "run.evaluation": ("evaluate",),
-    "run.follow": ("follow",),
-    "run.fork": ("fork",),
-    "run.setup": ("About",),
+    "restore.fork": ("fork",),
+    "restore.warm_start": ("WarmStart",),
+    "restore.weights": ("Weights", "load_weights"),
     "run.run": ("Hook", "Result", "Run"),
-    "run.task": ("Eval", "Task"),
-    "run.warm_start": ("WarmStart",),
-    "run.weights": ("Weights", "load_weights"),
-    "world": ("pick_device",),
+    "runtime.devices": ("pick_device",),
+    "session.identity": ("About",),
+    "step.evaluator": ("evaluate",),
+    "step.task": ("Eval", "Task"),
+    "store.folder": ("read_assets", "read_settings"),
+    "tools.follow": ("follow",),
 }
 
 if not TYPE_CHECKING:

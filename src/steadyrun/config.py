@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from steadyrun.base.intervals import Interval, check_interval, seconds
+from steadyrun.base.settings import Settings, setting
 from steadyrun.errors import BadInput
-from steadyrun.intervals import Interval, check_interval, seconds
-from steadyrun.settings import Settings, setting
 
 ScheduleName = Literal["constant", "linear", "cosine", "cosine-restarts", "exponential", "wsd"]
 

@@ -9,14 +9,14 @@ import bisect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Any, TypeVar
 
 from steadyrun.errors import BadInput
 
-if TYPE_CHECKING:
-    from steadyrun.run.task import Task
-
 __all__ = ["Adaptive", "moving", "piecewise", "round_robin", "sequential", "sigmoid"]
+
+# A `steadyrun.Task`, whose module imports this one.
+_Task = TypeVar("_Task", bound=Any)
 
 
 def moving(start: float, end: float, rate: float) -> Callable[[int], float]:
@@ -36,7 +36,7 @@ def piecewise(levels: Mapping[int, float]) -> Callable[[int], float]:
     return lambda step: values[bisect.bisect_right(steps, step)]
 
 
-def round_robin(tasks: Mapping[str, Task]) -> dict[str, Task]:
+def round_robin(tasks: Mapping[str, _Task]) -> dict[str, _Task]:
     """The same tasks, taking one step each in turn."""
 
     def turn(number: int) -> Callable[[int], float]:
@@ -45,7 +45,7 @@ def round_robin(tasks: Mapping[str, Task]) -> dict[str, Task]:
     return {name: replace(tasks[name], share=turn(number)) for number, name in enumerate(tasks)}
 
 
-def sequential(tasks: Mapping[str, Task], steps: Mapping[str, int]) -> dict[str, Task]:
+def sequential(tasks: Mapping[str, _Task], steps: Mapping[str, int]) -> dict[str, _Task]:
     """The same tasks, one after another for their `steps`. The last goes on to the end."""
     scheduled, start = {}, 0
     for number, (name, task) in enumerate(tasks.items(), 1):

@@ -1,6 +1,6 @@
 import pytest
 
-from steadyrun.recipes import cache
+from steadyrun.base import cache
 from tests.recipes.lm.corpora import save
 from tests.recipes.lm.vocabularies import prose, tokenizer_of
 from tests.support import assert_identical, cli

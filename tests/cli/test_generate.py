@@ -12,7 +12,7 @@ import pytest
 from steadyrun.errors import BadInput
 from steadyrun.recipes.lm import engine
 from steadyrun.recipes.lm.loading import Loaded
-from steadyrun.recipes.lm.tokenizer import character_tokenizer
+from steadyrun.text.tokenizer import character_tokenizer
 from tests.recipes.lm.saved_models import TEXT, save_gpt2, tiny_gpt2
 from tests.recipes.lm.small_models import Reciter
 from tests.support import cli

@@ -1,6 +1,6 @@
 """--nproc, --restarts and --hang-timeout.
 
-Most tests supervise a stand-in without torch, which speaks through the real lifeline.
+Most tests supervise a stand-in without torch, which speaks through the real heartbeat.
 """
 
 import os
@@ -27,8 +27,8 @@ sys.exit(supervisor.supervise([], Launch(**{launch!r}), since=1.0))
 """
 WORKER = """
 import os, pathlib, signal, subprocess, sys, threading, time
-from steadyrun import files, lifeline
-lifeline.attach()
+from steadyrun.base import files, heartbeat
+heartbeat.attach()
 rank = int(os.environ.get("RANK", 0))
 with open("starts", "a") as starts:
     print(os.getpid(), file=starts)
@@ -81,7 +81,7 @@ def test_a_hung_trainer_shows_its_stack_and_is_restarted(supervise, started, stu
             files.write(pathlib.Path("status"), b"running", durable=False)
             time.sleep(0.1)
     threading.Thread(target=publish, daemon=True).start()
-    with lifeline.watched():
+    with heartbeat.watched():
         if first:
             the_culprit()
     """
@@ -97,8 +97,8 @@ def test_preparing_waiting_for_the_disk_and_closing_down_are_no_hangs(supervise)
         if time.time() < until:
             raise OSError(28, "No space left on device")
     time.sleep(3)
-    with lifeline.watched():
-        files.persist(write, "save")
+    with heartbeat.watched():
+        files.retry_write(write, "save")
     time.sleep(3)
     """
     assert "The disk is back" in supervise(body, hang_timeout=2).finish()
@@ -116,7 +116,7 @@ def test_the_last_save_may_outlast_the_other_ranks(supervise, tmp_path):
     body = """
     asked = []
     signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
-    with lifeline.watched():
+    with heartbeat.watched():
         pathlib.Path(f"ready-{rank}").touch()
         while not asked:
             files.pause(0.01)

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import steadyrun as sr
-from steadyrun.cli import predict
+from steadyrun.cli.commands import predict
 from tests import toy
 from tests.support import ROOT, assert_identical, cli, journal, rows
 
@@ -198,12 +198,14 @@ def test_a_start_that_came_to_nothing_leaves_the_next_its_pretrained_weights(tmp
     )
     if how.startswith("killed"):
         with (
-            mock.patch("steadyrun.run.loop.train", side_effect=toy.Crash),
+            mock.patch("steadyrun.run.trainer.Trainer.between_steps", side_effect=toy.Crash),
             pytest.raises(toy.Crash),
         ):
             cli(*tune)
     else:
-        with mock.patch("steadyrun.run.loop.advance", side_effect=torch.OutOfMemoryError):
+        with mock.patch(
+            "steadyrun.run.trainer.Trainer.train_step", side_effect=torch.OutOfMemoryError
+        ):
             assert "--micro-batch-size" in cli(*tune, status=1).err
     cli(*tune, "--context=4")
     first, base = sr.load_weights("run", step=0).tensors, sr.load_weights("base").tensors

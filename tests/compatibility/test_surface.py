@@ -9,8 +9,8 @@ import steadyrun as sr
 from steadyrun.cli import choices, main
 from steadyrun.control.inbox import Answer
 from steadyrun.control.status import Status
-from steadyrun.recipes.lm.generation import Piece, Stream
-from steadyrun.run.actions import BUILT_IN
+from steadyrun.models.generation.stream import Piece, Stream
+from steadyrun.session.actions import BUILT_IN
 from steadyrun.web import server
 from tests import toy
 from tests.support import cli

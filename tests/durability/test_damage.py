@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 import steadyrun as sr
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.store import metrics
 from tests import toy
 from tests.durability import disk

@@ -7,7 +7,7 @@ import pytest
 
 import steadyrun as sr
 from steadyrun.control import lock
-from steadyrun.folder import Folder
+from steadyrun.store.folder import Folder
 from tests import toy
 from tests.durability import disk
 from tests.durability.processes import train

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun.folder import Folder
-from steadyrun.run import saving
+from steadyrun.runtime.tensors import raw_bytes
+from steadyrun.session import checkpointer
 from steadyrun.store import snapshot
+from steadyrun.store.catalog import CheckpointCatalog
+from steadyrun.store.folder import Folder
 from steadyrun.store.reader import Reader
-from steadyrun.store.shelf import Shelf
-from steadyrun.store.tensor_file import raw_bytes
 from tests import toy
 from tests.durability import disk
 from tests.support import assert_identical, cli, journal, saved_bytes, wait_until
@@ -23,11 +23,11 @@ pytestmark = pytest.mark.slow
 
 
 def steps(run):
-    return [manifest.step for manifest in Shelf(Folder(run)).states()]
+    return [manifest.step for manifest in CheckpointCatalog(Folder(run)).states()]
 
 
 def tensors_at(run, step):
-    reader = Reader(Folder(run), Shelf(Folder(run)).state_at(step))
+    reader = Reader(Folder(run), CheckpointCatalog(Folder(run)).state_at(step))
     reader.verify()
     return {name: bytes(raw_bytes(reader.read(name))) for name in reader.manifest.tensors}
 
@@ -66,7 +66,7 @@ def test_rotation_keeps_the_first_the_last_the_kept_and_the_anchor(
 
 def test_keeping_by_time_counts_the_training_of_all_starts(tmp_path):
     def twenty_five_minutes(run, event):
-        run._trainer.progress.seconds += 1500
+        run._trainer.state.progress.seconds += 1500
 
     options = {"steps": 10, "keep": 1, "keep_every": "1h", "save_every": 1}
     hooks = {"clock": sr.every(1, twenty_five_minutes)}
@@ -77,7 +77,7 @@ def test_keeping_by_time_counts_the_training_of_all_starts(tmp_path):
 
 
 def test_saving_by_time_changes_no_bit(tmp_path, whole):
-    hooks = {"settle": sr.every(1, lambda run, event: run._trainer.saver.writer.wait())}
+    hooks = {"settle": sr.every(1, lambda run, event: run._trainer.session.writer.wait())}
     toy.run(tmp_path, steps=12, save_every="1ms", keep=20, hooks=hooks, delay=0.002).fit()
     assert len(steps(tmp_path)) > 6
     assert_identical(tmp_path, whole)
@@ -140,7 +140,7 @@ def filling_the_disk(folder):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def free():
-        wait_until(lambda: run._trainer.saver.writer.failure)
+        wait_until(lambda: run._trainer.session.writer.failure)
         (folder.parent / "held").touch()
         wait_until((folder.parent / "go").exists)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -190,7 +190,7 @@ def hold_up(folder, step, gate):
     """Keep the writer from writing any file of `step` until `gate` is set."""
     first = ("create", "checkpoints/.partial-*")
     armed = threading.Event()
-    hook = toy.on_step(step, lambda run: (run._trainer.saver.writer.wait(), armed.set()))
+    hook = toy.on_step(step, lambda run: (run._trainer.session.writer.wait(), armed.set()))
     return hook, disk.before(
         folder, lambda op: op[:2] == first and armed.is_set() and gate.wait(60)
     )
@@ -199,9 +199,9 @@ def hold_up(folder, step, gate):
 def test_a_slow_save_makes_the_next_periodic_ones_be_skipped(tmp_path, whole, monkeypatch, capsys):
     def release(run):
         gate.set()
-        run._trainer.saver.writer.wait()
+        run._trainer.session.writer.wait()
 
-    monkeypatch.setattr(saving, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(checkpointer, "_GRACE_SECONDS", 0)
     arm, holding = hold_up(tmp_path, 2, gate := threading.Event())
     hooks = {"arm": arm, "release": toy.on_step(9, release)}
     with holding:

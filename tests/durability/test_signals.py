@@ -159,7 +159,7 @@ def test_the_time_limit_leaves_room_for_a_step(tmp_path):
     """The clock is set by `since`: of an hour, less is left than a step takes."""
     run = toy.run(tmp_path, steps="forever", max_time="1h")
     run._setup.hooks["slow"] = toy.on_step(
-        2, lambda r: setattr(r._trainer.log, "longest_step", 900)
+        2, lambda r: setattr(r._trainer.session.logger, "longest_step", 900)
     )
     with pytest.raises(sr.Interrupted) as stop:
         run.fit(since=time.time() - 3000)
@@ -168,7 +168,7 @@ def test_the_time_limit_leaves_room_for_a_step(tmp_path):
 
 def command_line(words, *, signal_while_tokenising=None):
     from steadyrun.cli import main
-    from steadyrun.recipes.lm import tokenising
+    from steadyrun.text import tokenising
 
     def encode(*args, real=tokenising._encode):
         os.kill(os.getpid(), signal_while_tokenising)

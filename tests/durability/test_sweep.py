@@ -16,11 +16,11 @@ import pytest
 import torch
 
 import steadyrun as sr
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.control import watcher
 from steadyrun.control.commands import Command
 from steadyrun.control.inbox import Inbox
-from steadyrun.folder import Folder
+from steadyrun.store.folder import Folder
 from tests import toy
 from tests.durability import disk
 from tests.support import cli, curve, journal, saved_bytes, wait_until
@@ -43,7 +43,7 @@ class Script:
     sending: bool = False
 
     def __call__(self, run, event):
-        self.saved = (run._trainer.saver.last or {"step": 0})["step"]
+        self.saved = (run._trainer.session.checkpointer.last or {"step": 0})["step"]
         self.acknowledged |= isinstance(event, sr.events.Commanded)
         if isinstance(event, sr.events.Start):
             self.resumed = event.step
@@ -51,7 +51,7 @@ class Script:
                 self.sending = True
                 Inbox(Folder(run.folder)).post(Command("set", values={"lr": 0.02}, at=3))
                 self.sending = False
-                wait_until(lambda: run._trainer.watcher.arrived)
+                wait_until(lambda: run._trainer.session.watcher.arrived)
 
     def fit(self, root, crash_at=None):
         options = {"tasks": sr.Task(DATA, toy.loss), "evals": {"val": DATA}, "about": ABOUT}

@@ -97,7 +97,7 @@ def test_damaged_files_come_back_from_the_mirror_and_no_step_is_lost(tmp_path, p
 @pytest.mark.parametrize("killed", [False, True])
 def test_an_old_copy_of_the_folder_does_not_set_the_mirror_back(tmp_path, killed):
     def back_up(run):
-        run._trainer.saver.writer.wait()
+        run._trainer.session.writer.wait()
         shutil.copytree(run.folder, tmp_path / "old", ignore=shutil.ignore_patterns(".*"))
 
     mirrored(tmp_path / "run", tmp_path / "copy", hooks={"b": toy.on_step(5, back_up)}).fit()

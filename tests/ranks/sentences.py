@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import steadyrun as sr
-from steadyrun.run import parallel
+from steadyrun.runtime import parallel
 
 WORDS, WIDTH, PAD = 13, 8, -100
 

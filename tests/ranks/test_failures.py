@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun.world import World
+from steadyrun.runtime.world import World
 from tests import support, toy
 from tests.ranks import sentences
 from tests.ranks.sentences import Model, rank, task, train

@@ -77,7 +77,7 @@ def counting_exchanges(folder):
 
     def install(run, event):
         if isinstance(event, sr.events.Start):
-            run._trainer.parallel._wrapped().register_comm_hook(None, counted)
+            run._trainer.module.parallel._wrapped().register_comm_hook(None, counted)
 
     train(folder, steps=3, micro_batch_size=1, hooks={"install": install})
     return calls

@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
 import steadyrun as sr
-from steadyrun.run import parallel
+from steadyrun.runtime import parallel
 from tests import support, toy
 from tests.ranks import sentences
 from tests.recipes.classify import reviews

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import steadyrun as sr
-from steadyrun.run.parallel import local
+from steadyrun.runtime.torch_private import local
 from tests import support, toy
 from tests.ranks import sentences
 
@@ -28,7 +28,7 @@ def held(folder, mode, stop):
 
     def look(run):
         state = run.optimizers["main"].state.values()
-        tensors = [*run.model.parameters(), *run._trainer.average.tensors.values()]
+        tensors = [*run.model.parameters(), *run._trainer.module.ema.tensors.values()]
         tensors += [moment for moments in state for moment in moments.values()]
         sizes.append(sum(local(tensor).untyped_storage().nbytes() for tensor in tensors))
         run.send("stop")
@@ -75,7 +75,7 @@ def test_replicated_state_is_written_once(tmp_path, ranks):
 
 
 def warm_started(folder, source, mode):
-    with mock.patch("steadyrun.run.warm_start.apply", wraps=sr.run.warm_start.apply) as apply:
+    with mock.patch("steadyrun.restore.warm_start.apply", wraps=sr.run.warm_start.apply) as apply:
         weights = sentences.train(folder, init_from=source, parallel=mode, steps=0)
     return apply.call_count, weights["head.weight"].tolist()
 

@@ -1,7 +1,7 @@
 """Kill a recipe's run on its way, and compare its end with that of a run left alone."""
 
 from steadyrun.control import lock
-from steadyrun.folder import Folder
+from steadyrun.store.folder import Folder
 from tests import support
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.encoders import load_encoder
+from steadyrun.models.encoders import load_encoder
 from tests.recipes.qa.samples import save_encoder
 
 pytestmark = pytest.mark.slow  # importing transformers takes seconds

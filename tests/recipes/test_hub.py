@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes import hub
+from steadyrun.models import hub
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 PATTERNS = ("config.json", "merges.txt", *hub.WEIGHTS)
@@ -150,5 +150,5 @@ def test_the_hubs_refusals_are_explained(cache, answers, answer, message):
 
 def test_importing_it_imports_nothing_slow():
     slow = "{'torch', 'huggingface_hub', 'transformers'}"
-    code = f"import sys, steadyrun.recipes.hub; assert not {slow} & set(sys.modules)"
+    code = f"import sys, steadyrun.models.hub; assert not {slow} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

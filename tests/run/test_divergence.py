@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import steadyrun as sr
-from steadyrun.run.guard import Guard
+from steadyrun.step.guard import Guard
 from tests import toy
 from tests.support import assert_identical, cli, journal, rows, saved_bytes
 

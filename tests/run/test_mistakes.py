@@ -102,7 +102,7 @@ def test_a_command_that_send_could_not_call_is_refused_when_offered(tmp_path):
 def test_a_scripts_scheduler_owns_the_rate_and_must_be_saved(tmp_path, capsys, saved):
     options, shown = scheduled() | ({} if saved else {"state": {}}), []
     options["hooks"] |= {
-        "look": toy.on_step(2, lambda run: shown.append(run._trainer.status().lr)),
+        "look": toy.on_step(2, lambda run: shown.append(run._trainer.session.status().lr)),
         "set": toy.on_step(3, lambda run: run.send("set", lr=1.0)),
     }
     with pytest.raises(sr.BadInput, match="own scheduler sets the rate"):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import steadyrun as sr
-from steadyrun.run.feed import Feed
-from steadyrun.run.plan import FUNCTION, Plan
-from steadyrun.run.progress import Progress
-from steadyrun.world import World
+from steadyrun.runtime.world import World
+from steadyrun.step.feed import Feed
+from steadyrun.step.plan import FUNCTION, Plan
+from steadyrun.step.progress import Progress
 from tests import toy
 from tests.support import assert_identical, rows
 

@@ -3,13 +3,13 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun.folder import Folder
+from steadyrun.runtime.tensors import raw_bytes
 from steadyrun.store import delta, tree
+from steadyrun.store.catalog import CheckpointCatalog
+from steadyrun.store.folder import Folder
 from steadyrun.store.manifest import Manifest
 from steadyrun.store.reader import Reader
-from steadyrun.store.shelf import Shelf
 from steadyrun.store.snapshot import Shard
-from steadyrun.store.tensor_file import raw_bytes
 from steadyrun.store.writer import Save, Writer
 from tests import toy
 from tests.durability import disk
@@ -24,7 +24,7 @@ class Saves:
     def __init__(self, path):
         self.folder, self.step = Folder(path), 0
         self.folder.describe({})
-        self.shelf, self._writer = Shelf(self.folder), Writer(self.folder, 0, 1, bool)
+        self.shelf, self._writer = CheckpointCatalog(self.folder), Writer(self.folder, 0, 1, bool)
 
     def add(self, **tensors):
         """Returns the bytes of tensors written."""
@@ -35,7 +35,7 @@ class Saves:
         self._writer.start(save, self.shelf, copy=True)
         self._writer.wait()
         assert self._writer.committed()
-        [self.last] = Shelf(self.folder).states()
+        [self.last] = CheckpointCatalog(self.folder).states()
         (reader := Reader(self.folder, self.last)).verify()
         for name, shard in shards.items():
             assert raw_bytes(reader.read(name)) == raw_bytes(shard.tensor)
@@ -110,7 +110,7 @@ def test_with_nine_tenths_frozen_a_later_save_writes_only_what_trains(tmp_path):
     model[:9].requires_grad_(False)
     task = sr.Task(torch.randn(40, 128), lambda model, x: model(x).square().mean())
     toy.run(tmp_path, model=model, tasks=task, steps=2, save_every=1).fit()
-    later = Shelf(Folder(tmp_path)).state_at(2)
+    later = CheckpointCatalog(Folder(tmp_path)).state_at(2)
     weights = sum(parameter.nbytes for parameter in model.parameters())
     assert written(later) == pytest.approx(0.3 * weights, rel=0.01)  # a tenth, and two moments
     assert written(later) < 0.3 * 1.2 * weights  # of a checkpoint written whole
@@ -148,7 +148,7 @@ def test_patched_checkpoints_hold_the_live_state_under_any_optimizer(tmp_path, n
         fit(run := tmp_path / "run", save_every=1, crash_at=5)
     fit(run, save_every=1)
     assert_identical(run, tmp_path / "whole")
-    first, *later = Shelf(Folder(run)).states()
+    first, *later = CheckpointCatalog(Folder(run)).states()
     assert len(later) == 8
     for manifest in later:
         reader = Reader(Folder(run), manifest)

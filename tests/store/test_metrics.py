@@ -2,8 +2,8 @@ import errno
 
 import pytest
 
-from steadyrun.folder import Folder
-from steadyrun.store import board, metrics
+from steadyrun.store import metrics, tensorboard
+from steadyrun.store.folder import Folder
 from tests.durability import disk
 
 
@@ -67,13 +67,13 @@ def test_tensorboard_has_each_step_once_across_spans_an_outage_and_a_resume(
 
     def log(start, stop):
         curve = metrics.MetricsFile(folder, start, {"step": start, "loss": 1.0})
-        events = board.Board(folder, start)
+        events = tensorboard.TensorBoardWriter(folder, start)
         for step in range(start + 1, stop):
             with disk.failing(tmp_path, lambda operation, down=3 <= step <= 5: down):
                 curve.write(row := {"step": step, "loss": 1.0})
                 events.write(row)
 
-    monkeypatch.setattr(board, "_ROWS_PER_FILE", 4)
+    monkeypatch.setattr(tensorboard, "_ROWS_PER_FILE", 4)
     folder = Folder(tmp_path)
     log(0, 11)
     log(resumed, 14)

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from steadyrun.control import status
 from steadyrun.control.commands import Command
 from steadyrun.control.journal import Journal
-from steadyrun.folder import Folder, new_id
 from steadyrun.store import metrics
+from steadyrun.store.folder import Folder, new_id
 from steadyrun.web.server import Server
 from steadyrun.web.view import open_runs
 

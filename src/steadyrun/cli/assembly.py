@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun import console, settings
+from steadyrun.base import console, settings
+from steadyrun.base.seeds import key
 from steadyrun.cli import choices
 from steadyrun.control.changes import overlaid
 from steadyrun.errors import BadInput, Damaged
-from steadyrun.folder import Folder
 from steadyrun.recipes import optimizers
 from steadyrun.recipes.job import Common, Job, Request
-from steadyrun.run.warm_start import matches
-from steadyrun.seeds import key
-from steadyrun.world import pick_precision, seed_generators
+from steadyrun.restore.warm_start import matches
+from steadyrun.runtime.devices import pick_precision, seed_generators
+from steadyrun.store.folder import Folder
 
 
 def assemble(

@@ -10,18 +10,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from steadyrun import console, settings
+from steadyrun.base import console, settings
+from steadyrun.base.files import expanded
+from steadyrun.base.intervals import Interval, seconds
+from steadyrun.base.settings import Settings, setting
 from steadyrun.cli import flags
 from steadyrun.config import Config, interval
 from steadyrun.control.changes import overlaid
 from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, unknown
-from steadyrun.files import expanded
-from steadyrun.folder import Folder, read_toml
-from steadyrun.intervals import Interval, seconds
 from steadyrun.recipes.job import Common
-from steadyrun.run import recovery
-from steadyrun.settings import Settings, setting
+from steadyrun.restore import recovery
+from steadyrun.store.folder import Folder, read_toml
 
 RECIPES = {
     "lm": "a language model, on text",
@@ -154,7 +154,7 @@ def _from_file(path: str | None) -> dict[str, Any]:
 
 def _absolute(item: str) -> str:
     """So that `resume` works from any folder."""
-    from steadyrun.recipes.reading import named
+    from steadyrun.readers import named
 
     name, spelled = named(item)
     path = expanded(spelled)

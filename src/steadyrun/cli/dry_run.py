@@ -7,9 +7,9 @@ from dataclasses import asdict
 from torch import nn
 
 import steadyrun as sr
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.cli import flags
-from steadyrun.run.dry_run import estimate
+from steadyrun.tools.dry_run import estimate
 
 
 def show(run: sr.Run, *, as_json: bool) -> None:

@@ -10,10 +10,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from steadyrun import console
+from steadyrun.base import console
+from steadyrun.base.settings import Declaration, Settings, declarations, options, parse, setting
 from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
-from steadyrun.settings import Declaration, Settings, declarations, options, parse, setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import steadyrun
-from steadyrun import console, lifeline
+from steadyrun.base import console, heartbeat
 from steadyrun.cli import flags
 from steadyrun.errors import BadInput, Damaged, Diverged, Error, unknown
 
@@ -65,8 +65,8 @@ def run_command(words: Sequence[str]) -> int:
         first_here = os.environ.get("LOCAL_RANK", "0") == "0"
         any_rank = first_here if isinstance(error, BadInput) else not isinstance(error, Diverged)
         console.say(f"error: {error}", any_rank=any_rank)
-        if isinstance(error, Diverged | Damaged) and lifeline.attach():
-            return lifeline.FINAL
+        if isinstance(error, Diverged | Damaged) and heartbeat.attach():
+            return heartbeat.FINAL
         return 2 if isinstance(error, BadInput) else 1
     except SystemExit as leaving:
         return leaving.code if isinstance(leaving.code, int) else 0
@@ -90,7 +90,7 @@ def _dispatch(words: list[str]) -> int:
     name, *rest = words
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
-    module = importlib.import_module(f"steadyrun.cli.{name}")
+    module = importlib.import_module(f"steadyrun.cli.commands.{name}")
     parser = Parser(prog=f"steadyrun {name}", description=module.__doc__)
     if hasattr(module, "parse"):  # its flags depend on a recipe
         args = module.parse(parser, rest)

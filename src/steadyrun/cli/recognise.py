@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import json
 
+from steadyrun.base.settings import declarations
 from steadyrun.cli import choices, flags
 from steadyrun.errors import BadInput
-from steadyrun.recipes import hub
+from steadyrun.models import hub
 from steadyrun.recipes.job import Target
-from steadyrun.settings import declarations
 
 _HEADS = {"ForQuestionAnswering": "qa", "ForSequenceClassification": "classify"}
 

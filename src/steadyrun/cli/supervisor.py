@@ -16,9 +16,9 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from steadyrun import console, intervals, lifeline
+from steadyrun.base import console, heartbeat, intervals
+from steadyrun.base.heartbeat import FINAL
 from steadyrun.cli.choices import Launch
-from steadyrun.lifeline import FINAL
 
 SINCE = "STEADYRUN_SINCE"  # when this start began, so that a restart does not renew --max-time
 
@@ -33,7 +33,7 @@ class _Worker:
     def __init__(self, command: Sequence[str], variables: Mapping[str, object]) -> None:
         self.began = self.resting = False  # whether it has reached the loop, and left it
         self.line, theirs = socket.socketpair()
-        variables = {**variables, lifeline.VARIABLE: theirs.fileno()}
+        variables = {**variables, heartbeat.VARIABLE: theirs.fileno()}
         with theirs:
             self.process = subprocess.Popen(
                 command,
@@ -54,7 +54,7 @@ class _Worker:
         if not (select.select([self.line], [], [], 0)[0] and (pulses := self.line.recv(1 << 16))):
             return False
         self.began = True
-        self.resting |= lifeline.REST in pulses
+        self.resting |= heartbeat.REST in pulses
         return True
 
     def close(self) -> None:
@@ -88,7 +88,7 @@ def _started(command: Sequence[str], size: int, since: float) -> Iterator[list[_
             # A file needs no free port, and with loopback no other machine can join in.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="steadyrun-"))
             shared |= {
-                lifeline.MEETING_PLACE: f"file://{folder}/store",
+                heartbeat.MEETING_PLACE: f"file://{folder}/store",
                 "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", _LOOPBACK),
                 "WORLD_SIZE": size,
                 "LOCAL_WORLD_SIZE": size,
@@ -139,7 +139,7 @@ def _show_stacks(workers: list[_Worker], limit: float) -> None:
     time.sleep(0.25)  # a thawed process's threads all wake, and a dump can crash on one that runs
     for rank, worker in enumerate(workers):
         console.say(f"The stacks of rank {rank}:" if len(workers) > 1 else "Its stacks:")
-        worker.process.send_signal(lifeline.DUMP_SIGNAL)
+        worker.process.send_signal(heartbeat.DUMP_SIGNAL)
         time.sleep(0.5)
 
 

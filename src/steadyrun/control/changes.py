@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from steadyrun import settings
+from steadyrun.base import settings
 from steadyrun.config import Config
 from steadyrun.errors import BadInput, unknown
 

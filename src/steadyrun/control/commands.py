@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from steadyrun import settings
+from steadyrun.base import settings
 from steadyrun.control.changes import untouched
 from steadyrun.control.journal import Entry
 from steadyrun.errors import BadInput
@@ -56,7 +56,7 @@ class Due:
     lasting: bool = True
 
 
-def standing(entries: Iterable[Entry]) -> list[Due]:
+def pending_commands(entries: Iterable[Entry]) -> list[Due]:
     """The commands that belong to the surviving history or its future, in order of effect.
 
     That is: lasting changes that came from outside, the data that rollbacks passed over, and
@@ -121,9 +121,9 @@ def check_signature(function: Callable[..., object]) -> None:
             ) from None
 
 
-def bind(function: Callable[..., object], command: Command) -> dict[str, Any]:
-    """Arguments for `function(run, ...)` from a command's words, converted to its types."""
-    parameters = list(inspect.signature(function).parameters.values())[1:]
+def bind(function: Callable[..., object], command: Command, *, skip: int) -> dict[str, Any]:
+    """Arguments from a command's words, for all but the first `skip` parameters of `function`."""
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
     signature = inspect.Signature(parameters)
     args, values = [], dict(command.values)
     for word in command.args:

@@ -7,9 +7,9 @@ import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.control.commands import Command
-from steadyrun.folder import Folder, new_id
+from steadyrun.store.folder import Folder, new_id
 
 _COMMAND = re.compile(r"\d+-[0-9a-f]+\.command")
 _STALE_SECONDS = 3600

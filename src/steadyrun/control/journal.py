@@ -5,9 +5,9 @@ import datetime
 from pathlib import Path
 from typing import Any
 
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.errors import Damaged
-from steadyrun.folder import Folder
+from steadyrun.store.folder import Folder
 
 Entry = dict[str, Any]
 
@@ -17,15 +17,20 @@ TURNS = ("rollback", "rewind")  # entries after which later steps no longer coun
 class Journal:
     """Every rank keeps the entries in memory; the one with `writes` puts them on disk."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, *, read: bool = True) -> None:
         self.writes = True
         self.entries: list[Entry] = []
         self.torn = False  # whether the last line was passed over
         self._path = folder.journal
         self._end, self._separator = 0, b""
-        with contextlib.suppress(FileNotFoundError):
-            self._read(files.patiently(Path.read_bytes, self._path))
+        if read:
+            with contextlib.suppress(FileNotFoundError):
+                self._read(files.retry_read(Path.read_bytes, self._path))
         self._decisions = {_decision(entry) for entry in self._since_last_turn()}
+
+    def take_over(self, read: "Journal", *, writes: bool) -> None:
+        """Become, in place, the journal that rank 0 has read."""
+        vars(self).update(vars(read), writes=writes)
 
     def append(self, kind: str, step: int, **details: Any) -> Entry:
         """Add an entry, and return once it is on the disk."""
@@ -33,7 +38,7 @@ class Journal:
         entry = {"step": step, "kind": kind, "time": now, **details}
         if self.writes:
             line = self._separator + files.seal(entry)
-            self._end = files.persist(lambda: self._write(line), f"write {self._path}")
+            self._end = files.retry_write(lambda: self._write(line), f"write {self._path}")
             self._separator = b""
         self.entries.append(entry)
         if kind in TURNS:

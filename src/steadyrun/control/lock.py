@@ -12,9 +12,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from steadyrun import console, files
+from steadyrun.base import console, files
 from steadyrun.errors import BadInput
-from steadyrun.folder import Folder
+from steadyrun.store.folder import Folder
 
 _PROBES_PASS = 1.0  # seconds; `status` holds a shared lock for an instant
 _held: set[int] = set()
@@ -28,7 +28,7 @@ def hold(folder: Folder, is_ours: Callable[[], bool] = bool) -> Iterator[None]:
     is mounted again: does the folder still hold this trainer's work?
     """
     with contextlib.closing(_Lock(folder, is_ours)) as lock:
-        if not files.persist(lock.create, f"create {folder}"):
+        if not files.retry_write(lock.create, f"create {folder}"):
             raise in_use(folder)
         with files.guarded(folder.path, lock.check):
             yield

@@ -11,7 +11,7 @@ from steadyrun.control.inbox import Answer, Inbox
 from steadyrun.control.journal import Journal
 from steadyrun.control.status import status
 from steadyrun.errors import BadInput, Error
-from steadyrun.folder import Folder, Location
+from steadyrun.store.folder import Folder, Location
 
 _POLL_SECONDS = 0.02
 

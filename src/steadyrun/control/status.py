@@ -7,11 +7,11 @@ import time
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.control import lock
 from steadyrun.control.inbox import Inbox
-from steadyrun.folder import Folder, Location
 from steadyrun.store import metrics
+from steadyrun.store.folder import Folder, Location
 
 State = Literal["running", "paused", "finished", "stopped", "failed", "dead"]
 

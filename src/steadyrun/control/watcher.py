@@ -8,11 +8,11 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.control import status
 from steadyrun.control.commands import Command
 from steadyrun.control.inbox import Answer, Inbox
-from steadyrun.folder import Folder
+from steadyrun.store.folder import Folder
 
 _POLL_SECONDS = 0.05
 _PUBLISH_SECONDS = 1.0

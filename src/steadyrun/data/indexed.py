@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from steadyrun import console
+from steadyrun.base import console
+from steadyrun.base.seeds import key
 from steadyrun.data import batches, order
 from steadyrun.data.request import Request
-from steadyrun.seeds import key
-from steadyrun.world import seed_generators
+from steadyrun.runtime import torch_private
+from steadyrun.runtime.devices import seed_generators
 
 _SAMPLED = 16  # examples in a fingerprint
 
@@ -183,7 +184,7 @@ class _Pool:
 
     def close(self) -> None:
         # A traceback may still hold the iterator, so its own clean-up cannot be waited for.
-        getattr(self._results, "_shutdown_workers", bool)()
+        torch_private.stop_workers(self._results)
         for process in self._processes:
             process.kill()
 

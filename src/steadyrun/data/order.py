@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from steadyrun.seeds import key
+from steadyrun.base.seeds import key
 
 Order = Callable[[np.ndarray], np.ndarray]  # positions -> indices
 

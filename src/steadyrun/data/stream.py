@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from steadyrun import console, lifeline
+from steadyrun.base import console, heartbeat
+from steadyrun.base.seeds import key
 from steadyrun.data import batches
 from steadyrun.data.request import Request
 from steadyrun.errors import BadInput
-from steadyrun.seeds import key
-from steadyrun.world import seed_generators
+from steadyrun.runtime.devices import seed_generators
 
 _END = object()
 
@@ -90,7 +90,7 @@ class Stream:
                 "place. Give the iterable state_dict and load_state_dict to resume at once."
             )
         while self._position < position and self._next(None) is not _END:
-            lifeline.pulse()
+            heartbeat.pulse()
 
     def _next(self, epochs: float | None) -> Any:
         for _ in range(2):  # the rest of this epoch, else the start of the next

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from steadyrun import console, events, files, lifeline
+from steadyrun import events
+from steadyrun.base import console, files, heartbeat
 from steadyrun.errors import BadInput, Error
-from steadyrun.folder import Folder, Location
 from steadyrun.hooks.remote import Remote, needs_fetch, redacted
+from steadyrun.store.folder import Folder, Location
 
 if TYPE_CHECKING:
     from steadyrun.run.run import Run
@@ -35,7 +36,7 @@ class Mirror:
     def __init__(self, url: Location, **options: Any) -> None:
         self._remote = Remote(os.fspath(url), options)
         self._checked = False
-        self._couriers: list[_Courier] = []
+        self._couriers: list[Uploader] = []
 
     def fetch(self, run: Location) -> None:
         """If the folder `run` has no checkpoint, fill it from the mirror. `fit()` does this too."""
@@ -78,8 +79,8 @@ class Mirror:
                 journal.ask()
                 if isinstance(event, events.Commanded):
                     # A journal is of no use without a first checkpoint beside it.
-                    for courier in (journal, everything)[: 1 if everything.has_delivered else 2]:
-                        courier.wait(time.monotonic() + _COMMAND_SECONDS)
+                    for uploader in (journal, everything)[: 1 if everything.has_delivered else 2]:
+                        uploader.wait(time.monotonic() + _COMMAND_SECONDS)
             elif isinstance(event, events.End):
                 self._close()
 
@@ -99,12 +100,12 @@ class Mirror:
         except BadInput:
             raise
         except Exception:
-            pass  # the run is here, so it goes on; the courier tells of the outage
-        for courier in self._couriers:
-            courier.dismiss()
+            pass  # the run is here, so it goes on; the uploader tells of the outage
+        for uploader in self._couriers:
+            uploader.dismiss()
         self._couriers = [
-            _Courier(checked(self._remote.send_journal), None),
-            _Courier(checked(self._remote.send), self._remote.name),
+            Uploader(checked(self._remote.send_journal), None),
+            Uploader(checked(self._remote.send), self._remote.name),
         ]
 
     def _close(self) -> None:
@@ -121,7 +122,7 @@ class Mirror:
             self._couriers.pop().dismiss()
 
 
-class _Courier:
+class Uploader:
     """Delivers on a thread of its own, again after each request, and retries until it works."""
 
     def __init__(self, deliver: Callable[[], None], name: str | None) -> None:
@@ -141,7 +142,7 @@ class _Courier:
 
     def wait(self, until: float) -> None:
         while self.behind and not self.failing and time.monotonic() < until:
-            lifeline.pulse()
+            heartbeat.pulse()
             time.sleep(0.005)
 
     def dismiss(self) -> None:

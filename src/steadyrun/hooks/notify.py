@@ -6,12 +6,13 @@ import threading
 import time
 from pathlib import Path
 
-from steadyrun import console, events, intervals
+from steadyrun import events
+from steadyrun.base import console, intervals
 from steadyrun.errors import BadInput, require
-from steadyrun.folder import Folder
 from steadyrun.hooks.wrappers import reporting
 from steadyrun.run.run import Run
 from steadyrun.store import plot
+from steadyrun.store.folder import Folder
 
 
 class Notify:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from steadyrun import console, events, files, intervals
+from steadyrun import events
+from steadyrun.base import console, files, intervals
 from steadyrun.hooks.wrappers import every, reporting
 from steadyrun.run.run import Run
-from steadyrun.world import borrowed_generators
+from steadyrun.runtime.devices import borrowed_generators
 
 _TOP_OPERATORS = 12
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from steadyrun import console, files
+from steadyrun.base import console, files
 from steadyrun.control.journal import TURNS, Entry
 from steadyrun.errors import BadInput, require
-from steadyrun.folder import Folder
+from steadyrun.store.catalog import INDEX, CheckpointCatalog
+from steadyrun.store.folder import Folder
 from steadyrun.store.manifest import DATA_NAME, MANIFEST_NAME
-from steadyrun.store.shelf import INDEX, Shelf
 
 _CHECKPOINTS = "checkpoints"
 _FOLDERS = ("assets", "evals", "samples")
@@ -112,8 +112,8 @@ class Remote:
         """Fetch the checkpoints' files that are damaged or missing. Returns their names."""
         there, fetched = self.check(folder), []
         # Manifests first, since they say which other files there should be.
-        for find in (lambda shelf: shelf.unreadable, Shelf.damaged_files):
-            for name in (f"{_CHECKPOINTS}/{name}" for name in find(Shelf(folder))):
+        for find in (lambda catalog: catalog.unreadable, CheckpointCatalog.damaged_files):
+            for name in (f"{_CHECKPOINTS}/{name}" for name in find(CheckpointCatalog(folder))):
                 if name in there:
                     self._download(name, folder)
                     fetched.append(name)
@@ -126,21 +126,21 @@ class Remote:
 
     def send(self, folder: Folder) -> None:
         """Copy what is new, the manifests last, and then prune."""
-        there, shelf = self.listing(), Shelf(folder)
-        if not shelf.states():
+        there, catalog = self.listing(), CheckpointCatalog(folder)
+        if not catalog.states():
             return
         self._sent = {name: mark for name, mark in self._sent.items() if name in there}
-        wanted = {name: f.size for m in shelf.manifests.values() for name, f in m.files.items()}
+        wanted = {name: f.size for m in catalog.manifests.values() for name, f in m.files.items()}
         with contextlib.ExitStack() as stack:
             # Held open, they outlast rotation, so a slow link still gets whole checkpoints across.
             try:
                 opened = {
-                    name: stack.enter_context((shelf.path / name).open("rb"))
+                    name: stack.enter_context((catalog.path / name).open("rb"))
                     for name, size in wanted.items()
                     if there.get(f"{_CHECKPOINTS}/{name}") != size
                 }
             except FileNotFoundError:
-                if Shelf(folder).manifests == shelf.manifests:
+                if CheckpointCatalog(folder).manifests == catalog.manifests:
                     raise
                 return  # a newer save has rotated it away, and will ask to be sent
             inner = (path for name in _FOLDERS for path in (folder.path / name).glob("[!.]*"))
@@ -149,8 +149,10 @@ class Remote:
             self.send_journal(folder)
             for name, file in opened.items():
                 self._put(f"{_CHECKPOINTS}/{name}", _blocks(file))
-        contents = {name: manifest.to_bytes() for name, manifest in sorted(shelf.manifests.items())}
-        for name, content in {**contents, INDEX: shelf.index()}.items():
+        contents = {
+            name: manifest.to_bytes() for name, manifest in sorted(catalog.manifests.items())
+        }
+        for name, content in {**contents, INDEX: catalog.index()}.items():
             path, mark = f"{_CHECKPOINTS}/{name}", files.checksum(content)
             if self._sent.get(path) != mark:
                 self._put(path, [content])
@@ -245,9 +247,9 @@ def _is_behind(
         return True
     if any(entry["kind"] in (*TURNS, "damage") for entry in ours):
         return False  # it has gone back, and the mirror may not be pruned yet
-    shelf = Shelf(folder)
+    catalog = CheckpointCatalog(folder)
     return _newest(map(posixpath.basename, listing)) > _newest(
-        {*shelf.manifests, *shelf.unreadable}
+        {*catalog.manifests, *catalog.unreadable}
     )
 
 

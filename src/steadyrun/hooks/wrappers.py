@@ -3,11 +3,12 @@
 import traceback
 from typing import Any
 
-from steadyrun import console, events, intervals
+from steadyrun import events
+from steadyrun.base import console, intervals
+from steadyrun.base.settings import declarations
 from steadyrun.config import Config
 from steadyrun.run.run import Hook, Run
-from steadyrun.settings import declarations
-from steadyrun.world import PeerLost
+from steadyrun.runtime.world import PeerLost
 
 
 def every(interval: intervals.Interval, hook: Hook) -> Hook:

@@ -10,8 +10,8 @@ import safetensors.torch
 from torch import nn
 
 import steadyrun as sr
+from steadyrun.base.files import new_folder
 from steadyrun.errors import BadInput
-from steadyrun.files import new_folder
 from steadyrun.recipes.job import Target, load_target
 
 MANIFEST = "steadyrun.json"

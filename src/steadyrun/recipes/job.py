@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from steadyrun import console
-from steadyrun.settings import Settings, setting
+from steadyrun.base import console
+from steadyrun.base.settings import Settings, setting
 
 if TYPE_CHECKING:
     import torch

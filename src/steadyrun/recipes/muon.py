@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.errors import BadInput
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # lifts small singular values fast, and holds all near 1

@@ -1,1 +1,1 @@
-"""The runner. Start reading at `loop.py`."""
+"""`Run`: the loop that trains on tasks, and the parts that only it needs."""

@@ -1,30 +1,32 @@
-"""Going back: rollbacks that the guard decides on, and rewinds that the user asks for."""
+"""Going back: rollbacks that the guard decides on, and rewinds that the user asks for.
 
-from __future__ import annotations
+Both only journal the turn. The session then restores what the journal says, as a resume would.
+"""
 
 import shutil
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from steadyrun import files
+from steadyrun.base import files
+from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, Diverged
-from steadyrun.run import fork, recovery
-
-if TYPE_CHECKING:
-    from steadyrun.run.trainer import Trainer
+from steadyrun.restore import fork, recovery
+from steadyrun.runtime.world import World
+from steadyrun.step.state import TrainState
+from steadyrun.store.catalog import CheckpointCatalog
 
 _RESCUED = "before-rollback"
 
 
-def roll_back(trainer: Trainer, cause: str) -> None:
-    """Return to the last good anchor, and go on with the data that follows the trouble."""
-    guard, step, config = trainer.guard, trainer.progress.step, trainer.plan.config
-    trainer.log.flush()
-    shelf = trainer.saver.settled_shelf()
-    rescued = trainer.folder.aside / _RESCUED
+def roll_back(
+    state: TrainState, journal: Journal, catalog: CheckpointCatalog, cause: str, id: str
+) -> str:
+    """Turn to the last good anchor and the data after the trouble. Returns what to tell."""
+    guard, step, config, folder = state.guard, state.step, state.config, catalog.folder
+    rescued = folder.aside / _RESCUED
     if guard.tries >= config.rollbacks:
-        trainer.journal.append("diverged", step, cause=cause, anchor=guard.anchor)
-        kept = f" The last checkpoint before the trouble is the run {rescued}." * rescued.is_dir()
+        journal.append("diverged", step, cause=cause, anchor=guard.anchor)
+        kept = ""
+        if rescued.is_dir():
+            kept = f" The last checkpoint before the trouble is the run {rescued}."
         raise Diverged(
             f"Training diverged at step {step} ({cause}), and {guard.tries} rollbacks did not cure "
             f"it. The checkpoints hold finite weights.{kept} Check the data and the loss, or run "
@@ -32,41 +34,28 @@ def roll_back(trainer: Trainer, cause: str) -> None:
         )
 
     def rescue() -> None:
-        files.make_folder(trainer.folder.aside)
+        files.make_folder(folder.aside)
         shutil.rmtree(rescued, ignore_errors=True)
-        fork.copy_run(trainer.folder, rescued, shelf, shelf.state_at(None))
+        fork.copy_run(folder, rescued, catalog, catalog.state_at(None))
 
-    if trainer.world.is_chief and guard.tries == 0 and shelf.state_at(None).step > guard.anchor:
-        files.persist(rescue, "keep the last checkpoint before the rollback")
+    if journal.writes and guard.tries == 0 and catalog.state_at(None).step > guard.anchor:
+        files.retry_write(rescue, "keep the last checkpoint before the rollback")
     tries, trouble = guard.tries + 1, max(guard.trouble, step)
-    past = {"cursors": dict(trainer.progress.cursors), "tries": tries, "trouble": trouble}
-    trainer.journal.append(
-        "rollback", step, id=trainer.new_id(), to=guard.anchor, past=past, cause=cause
-    )
-    trainer.trouble(
+    past = {"cursors": dict(state.progress.cursors), "tries": tries, "trouble": trouble}
+    journal.append("rollback", step, id=id, to=guard.anchor, past=past, cause=cause)
+    return (
         f"Step {step}: {cause}. Rolling back to step {guard.anchor} and passing over the data "
         f"since then (try {tries} of {config.rollbacks})."
     )
-    trainer.go_back()
 
 
-def pass_over(trainer: Trainer, cursors: dict[str, int], tries: int, trouble: int) -> None:
-    trainer.progress.cursors = dict(cursors)
-    trainer.guard.tries, trainer.guard.trouble = tries, trouble
-    trainer.guard.anchor = trainer.progress.step  # its checkpoint still names the one before
-    trainer.guard.skips.clear()
-
-
-def rewind(trainer: Trainer, step: int) -> str:
-    if any(isinstance(task.data, Iterator) for task in trainer.setup.tasks.values()):
-        raise BadInput("This run reads from an iterator, which cannot go back.")
-    manifest = trainer.saver.settled_shelf().state_at(step)
-    if damage := recovery.problems(trainer.folder, manifest, trainer.world):
-        raise BadInput(f"Cannot rewind to step {step}: {next(iter(damage.values()))}.")
-    left = trainer.progress.step
-    # The command line that is running still says what it says, so its flags stand.
-    trainer.journal.append(
-        "rewind", left, id=trainer.new_id(), flags_stand=True, **fork.turn_to(manifest)
-    )
-    trainer.go_back()
-    return f"Back from step {left}. Its curve and checkpoints are in {trainer.folder.aside}."
+def rewind(
+    journal: Journal, catalog: CheckpointCatalog, world: World, *, left: int, to: int, id: str
+) -> str:
+    """Turn from step `left` to the checkpoint of step `to`. Returns what to tell."""
+    manifest = catalog.state_at(to)
+    if damage := recovery.problems(catalog.folder, manifest, world):
+        raise BadInput(f"Cannot rewind to step {to}: {next(iter(damage.values()))}.")
+    # The flags of the running command still apply after the turn.
+    journal.append("rewind", left, id=id, flags_stand=True, **fork.turn_to(manifest))
+    return f"Back from step {left}. Its curve and checkpoints are in {catalog.folder.aside}."

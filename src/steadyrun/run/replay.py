@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
-from steadyrun import console, events
+from steadyrun import events
+from steadyrun.base import console
 from steadyrun.errors import Error
-from steadyrun.folder import Folder
-from steadyrun.run import fork
-from steadyrun.run.weights import read_weights
+from steadyrun.restore import fork
+from steadyrun.restore.weights import read_weights
+from steadyrun.runtime.tensors import raw_bytes
 from steadyrun.store import metrics
+from steadyrun.store.catalog import CheckpointCatalog
+from steadyrun.store.folder import Folder
 from steadyrun.store.manifest import Manifest
-from steadyrun.store.shelf import Shelf
-from steadyrun.store.tensor_file import raw_bytes
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Check:
         )
 
     def _weights_differ(self) -> str | None:
-        again = Shelf(self.copy).state_at(None)
+        again = CheckpointCatalog(self.copy).state_at(None)
         if again.step != self.last.step:
             return f"step {again.step}, where it ended instead of step {self.last.step}"
         was = read_weights(self.original, self.last, averaged=False)
@@ -61,8 +62,8 @@ class Check:
 
 
 def prepare(original: Folder, copy: Folder) -> Check:
-    shelf = Shelf(Folder.existing(original.name))
-    last = shelf.state_at(None)
-    fork.copy_run(original, copy.path, shelf, shelf.state_at(0), replay=True)
+    catalog = CheckpointCatalog(Folder.existing(original.name))
+    last = catalog.state_at(None)
+    fork.copy_run(original, copy.path, catalog, catalog.state_at(0), replay=True)
     losses = {row["step"]: row["loss"] for row in metrics.read(original.metrics) if "loss" in row}
     return Check(original, copy, last, losses)

@@ -15,14 +15,19 @@ from steadyrun.config import Config
 from steadyrun.control.commands import Command, check_signature
 from steadyrun.control.signals import Signals
 from steadyrun.errors import BadInput, Error, Interrupted
-from steadyrun.folder import Folder, Location
-from steadyrun.run import evaluation, lifetime, replay
-from steadyrun.run.actions import BUILT_IN
-from steadyrun.run.setup import About, Offered, Setup, frozen_names
-from steadyrun.run.task import Task
+from steadyrun.restore.warm_start import WarmStart
+from steadyrun.run import replay
+from steadyrun.run.setup import Setup
 from steadyrun.run.trainer import Trainer
-from steadyrun.run.warm_start import WarmStart
-from steadyrun.world import World, autocast, borrowed_generators
+from steadyrun.runtime import torch_private
+from steadyrun.runtime.devices import autocast, borrowed_generators, training_switches
+from steadyrun.runtime.world import World
+from steadyrun.session.actions import BUILT_IN, Offered
+from steadyrun.session.identity import About
+from steadyrun.step import evaluator
+from steadyrun.step.module import frozen_names
+from steadyrun.step.task import Task
+from steadyrun.store.folder import Folder, Location
 
 Hook = Callable[["Run", events.Event], object]
 F = TypeVar("F", bound=Callable[..., object])
@@ -70,7 +75,7 @@ class Run:
                 raise BadInput(f"Expected {what} as a dict by name, not a {type(given).__name__}.")
         if not isinstance(init_from, WarmStart | None):
             init_from = WarmStart(init_from)
-        if isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
+        if (inner := torch_private.uncompiled(model)) is not None:
             # The wrapper from torch.compile would put its own prefix on every saved name.
             model, config = inner, replace(config, compile=True)
         self._setup = Setup(
@@ -79,7 +84,7 @@ class Run:
             optimizer=optimizer,
             tasks=dict(named),
             named_tasks=named is tasks,
-            evals={k: evaluation.complete(k, v, named) for k, v in (evals or {}).items()},
+            evals={k: evaluator.complete(k, v, named) for k, v in (evals or {}).items()},
             config=config,
             hooks=dict(hooks or {}),
             state=dict(state or {}),
@@ -131,7 +136,7 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        return (self._trainer or self._setup).folder.path
+        return (self._trainer.setup if self._trainer else self._setup).folder.path
 
     @property
     def model(self) -> nn.Module:
@@ -140,44 +145,43 @@ class Run:
     @property
     def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
         """By name; a lone one is "main"."""
-        return self._started().optimizers.named
+        return self._started().module.optimizers.named
 
     @property
     def config(self) -> Config:
         """The settings in force, live changes included."""
-        plan = getattr(self._trainer, "plan", None)
-        return plan.config if plan else self._setup.config
+        return self._trainer.state.config if self._trainer else self._setup.config
 
     @property
     def step(self) -> int:
-        return self._started().progress.step
+        return self._started().state.step
 
     @property
     def device(self) -> torch.device:
-        return self._started().world.device
+        return self._started().session.world.device
 
     @property
     def is_chief(self) -> bool:
         """Whether this is rank 0. Hooks run on every rank."""
-        return self._started().world.is_chief
+        return self._started().session.world.is_chief
 
     @property
     def stopping(self) -> bool:
         """Whether a signal or the time limit is waiting, so that long work should be cut short."""
-        return self._started().stopping()
+        return self._started().session.stopping()
 
     def agree(self, flag: bool) -> bool:
         """True on every rank if `flag` is true on any. Every rank must call it."""
-        return self._started().world.any(flag)
+        return self._started().session.world.any(flag)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Add numbers to this step's row of metrics."""
-        self._started().log.add(values)
+        self._started().session.logger.add(values)
 
     def send(self, command: str, /, *args: Any, at: int | None = None, **values: Any) -> None:
         """Steer from a hook, as `steadyrun.send` does. It takes effect at the end of this step."""
         request = Command.from_words(command, args, values=values, at=at, origin="hook")
-        self._started().steering.from_hooks.append(request)
+        self._started().session.steering.from_hooks.append(request)
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[nn.Module]:
@@ -187,8 +191,8 @@ class Run:
         """
         trainer = self._started()
         with trainer.scoring_weights():
-            model = trainer.parallel.whole()
-            with autocast(trainer.plan.config.precision, trainer.world.device):
+            model = trainer.module.parallel.whole()
+            with autocast(self.config.precision, self.device):
                 yield model
 
     def _started(self) -> Trainer:
@@ -199,10 +203,14 @@ class Run:
     def _fit(self, setup: Setup, since: float | None) -> Result:
         since, signals = since or time.time(), Signals()
         world = World.join(setup.config.device)
-        with signals.caught(), borrowed_generators(), lifetime.machine(setup.config, world.device):
+        with (
+            signals.caught(),
+            borrowed_generators(world.device),
+            training_switches(setup.config, world.device),
+        ):
             trainer = self._trainer = Trainer(setup, self, world, signals, since)
-            ending = lifetime.live(trainer)
-        if ending == "stopped" and trainer.steering.exit_status:
-            raise Interrupted(trainer.steering.exit_status)
-        progress, best = trainer.progress, trainer.best
+            ending = trainer.fit()
+        if ending == "stopped" and (exit_status := trainer.session.steering.exit_status):
+            raise Interrupted(exit_status)
+        progress, best = trainer.state.progress, trainer.state.best
         return Result(progress.step, ending, progress.scores, best.step, best.score)

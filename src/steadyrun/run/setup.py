@@ -8,28 +8,12 @@ from torch import nn
 
 from steadyrun.config import Config
 from steadyrun.errors import BadInput, unknown
-from steadyrun.folder import Folder
-from steadyrun.run.task import Eval, Task
-from steadyrun.run.warm_start import WarmStart
-
-
-@dataclass(frozen=True, kw_only=True)
-class About:
-    """What a run records about itself, beyond its `Config`."""
-
-    notes: str = ""
-    settings: Mapping[str, Any] = field(default_factory=dict)  # added to settings.toml
-    identity: Mapping[str, Any] = field(default_factory=dict)  # JSON that must not change
-    machine: Mapping[str, Any] = field(default_factory=dict)  # JSON that rounding depends on
-    assets: Mapping[str, bytes] = field(default_factory=dict)  # small files kept in assets/
-
-
-@dataclass(frozen=True)
-class Offered:
-    """A command that the user or a hook provides."""
-
-    function: Callable[..., object]
-    lasting: bool
+from steadyrun.restore.warm_start import WarmStart
+from steadyrun.session.actions import Offered
+from steadyrun.session.identity import About
+from steadyrun.step.module import has_state
+from steadyrun.step.task import Eval, Task
+from steadyrun.store.folder import Folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +59,3 @@ class Setup:
             raise unknown("evaluation set for the best weights", scored, self.evals)
         if self.config.patience and not self.evals:
             raise BadInput("patience needs something to score. Add an evaluation set named val.")
-
-
-def frozen_names(model: nn.Module) -> list[str]:
-    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-
-
-def has_state(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")

@@ -1,195 +1,311 @@
-"""One start of a run: its parts, and what they share."""
+"""The training loop. It alone knows all the parts, and tells each what the others return."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
-from steadyrun import console, events, lifeline
+from steadyrun import events
+from steadyrun.base import console, files, heartbeat, intervals
 from steadyrun.config import Config
-from steadyrun.control.journal import Entry, Journal
 from steadyrun.control.signals import Signals
-from steadyrun.control.status import Status
-from steadyrun.control.watcher import Watcher
-from steadyrun.folder import new_id
-from steadyrun.run import debugger, own_scheduler, recovery, state
-from steadyrun.run.average import Average
-from steadyrun.run.best import Best
-from steadyrun.run.evaluation import DEFAULT_BATCH_SIZE, in_eval_mode
-from steadyrun.run.feed import Feed
-from steadyrun.run.guard import Guard
-from steadyrun.run.log import Log
-from steadyrun.run.optimizers import Optimizers
-from steadyrun.run.parallel import distribute
-from steadyrun.run.plan import FUNCTION, Plan
-from steadyrun.run.progress import Progress
-from steadyrun.run.saving import Saver
-from steadyrun.run.scoring import Scorer
+from steadyrun.data.batches import to_device
+from steadyrun.errors import BadInput
+from steadyrun.restore import warm_start, weights
+from steadyrun.run import history
 from steadyrun.run.setup import Setup
-from steadyrun.run.steering import Steering
-from steadyrun.run.update import Buffers, Updater
-from steadyrun.seeds import key
-from steadyrun.store.reader import Reader
-from steadyrun.world import World, pick_precision, seed_generators
+from steadyrun.run.validator import Validator
+from steadyrun.runtime.devices import autocast, pick_precision
+from steadyrun.runtime.world import World
+from steadyrun.session import identity
+from steadyrun.session.checkpointer import Ending
+from steadyrun.session.logger import RESERVED
+from steadyrun.session.session import Session
+from steadyrun.shares import Adaptive
+from steadyrun.step import own_scheduler
+from steadyrun.step.evaluator import DEFAULT_BATCH_SIZE
+from steadyrun.step.feed import Feed
+from steadyrun.step.module import TrainModule, has_state
+from steadyrun.step.plan import FUNCTION, Plan
+from steadyrun.step.task import sort_result
+from steadyrun.step.update import Outcome
 
-Ending = Literal["finished", "stopped"]
+_PAUSE_SECONDS = 0.02
+_CAUSES = {"non-finite": "the loss or its gradient is not finite", "spike": "the loss spiked"}
 
 
 class Trainer:
-    journal: Journal  # set once the folder is locked
-
     def __init__(
-        self, setup: Setup, handle: Any, world: World, signals: Signals, since: float
+        self, setup: Setup, handle: object, world: World, signals: Signals, since: float
     ) -> None:
-        self.setup, self.folder, self.handle = setup, setup.folder, handle
-        self.world, self.signals, self.since = world, signals, since
-        self.token = world.gather(new_id())[0]
-        self.progress, self.guard, self.best = Progress(), Guard(), Best()
+        self.setup = setup
         self.feed = Feed(setup.tasks, setup.config, world)
-        self.average = Average(setup.model)
-        self.log = Log(self)
-        self.scorer = Scorer(self)
-        self.saver = Saver(self)
-        self.steering = Steering(self)
-        self.watcher = Watcher(self.folder, self.status)
-        self._ids = 0
+        kinds = {"state": setup.state, "hook": setup.hooks, "data": self.feed.sources}
+        extras = {
+            f"{kind} {name}": thing
+            for kind, things in kinds.items()
+            for name, thing in things.items()
+            if has_state(thing)
+        }
+        self.module = TrainModule(setup.model, world, extras, save_frozen=setup.save_frozen)
+        self.session = session = Session(
+            setup.folder,
+            setup.config,
+            self.module,
+            world,
+            signals,
+            handle=handle,
+            hooks=setup.hooks,
+            commands=setup.commands,
+            sets=setup.evals,
+            since=since,
+        )
+        self.state = session.state
+        self.validator = Validator(
+            setup.evals,
+            [t.share.metric for t in setup.tasks.values() if isinstance(t.share, Adaptive)],
+            self.state,
+            self.module,
+            session.journal,
+            setup.folder,
+            log=session.logger.add,
+            emit=session.hooks.emit,
+            stopping=session.stopping,
+            wait_for_copy=session.writer.wait_for_copy,
+        )
+        session.actions.built_in |= {"eval": self.validator.report, "rewind": self._rewind}
 
-    def build(self, previous: Entry | None) -> None:
-        """Put the model on its devices, make the optimizer, and settle what was left open."""
-        setup = self.setup
-        if not setup.model.training:  # else parts that the user put in eval mode stay so
-            setup.model.train()
-        self.parallel = distribute(setup.model, setup.config, self.world)
-        self.optimizers = Optimizers(setup.optimizer, setup.model)
+    def fit(self) -> Ending:
+        session = self.session
+        with session.locked(), contextlib.closing(self.feed):
+            with session.starting():
+                self._start()
+            with session.running():
+                ending = self._train()
+                session.end(ending)
+        if not session.steering.exit_status:  # else time is short, and the script will not go on
+            self.module.parallel.release()
+        return ending
 
-        config = self._settled(previous["given"] if previous else {})
+    def build(self, before: Mapping[str, Any]) -> None:
+        """Make the optimizers and the plan. `before` has the settings of the last start."""
+        setup, module = self.setup, self.module
+        module.place(setup.optimizer, setup.config)
+        config = self._settled(before)
         shares = {
             name: float(task.share) if isinstance(task.share, int | float) else FUNCTION
             for name, task in setup.tasks.items()
         }
-        self.plan = Plan(config, shares, self.feed.epoch, self.feed.stride).measured(self.progress)
-        self.average.follow(config.ema)
-        self.has_own_scheduler = own_scheduler.is_present(setup, self.optimizers)
-        if self.has_own_scheduler:
-            own_scheduler.refuse_rivals(config)
-            own_scheduler.warn_if_unsaved(setup)
-
-        kind = Updater
-        if self.world.device.type == "xla":
-            from steadyrun.run.xla import MaskedUpdater as kind
-        self.updater = kind(
-            self.parallel, self.optimizers, self.average, self.feed, config, self.saver.writer.held
+        plan = Plan(config, shares, self.feed.epoch, self.feed.stride).measured(self.state.progress)
+        hooks_save = any(map(has_state, setup.hooks.values()))
+        has_scheduler = own_scheduler.detect(
+            module.optimizers, setup.state.values(), config, hooks_save=hooks_save
         )
+        self.state.plan = replace(plan, own_scheduler=has_scheduler)
+        module.configure(config)
+        module.make_updater(self.feed, config, self.session.writer.held)
+
+    def planned_bytes(self) -> int:
+        config, total = self.state.config, self.state.plan.total or 0
+        return self.module.planned_bytes(config, total, with_best=bool(self.setup.evals))
+
+    @contextlib.contextmanager
+    def scoring_weights(self) -> Iterator[None]:
+        self.session.writer.wait_for_copy()
+        with self.module.scoring_weights():
+            yield
+
+    def between_steps(self) -> Ending | None:
+        """All that happens between two steps. The checkpoint comes last, so that it holds the rest.
+
+        No part does its work twice, so after any change they are all simply gone through again.
+        """
+        session, validator = self.session, self.validator
+        steering, checkpointer = session.steering, session.checkpointer
+        while True:
+            heartbeat.pulse()
+            checkpointer.announce()
+            if validator.score_if_due():
+                checkpointer.request_best()
+            session.logger.flush()
+            session.listen(["eval"] if validator.report_due else [])
+            if validator.due:  # it was cut short, and no command may come before it
+                if not steering.stopped:
+                    continue
+            elif steering.apply_next_command():
+                continue
+            ending = self._ending()
+            if not checkpointer.save_if_due(ending):
+                self._roll_back("the weights are not finite")
+                continue
+            steering.answer_saves(checkpointer.wait)
+            if ending or not steering.paused:
+                return ending
+            files.pause(_PAUSE_SECONDS)
+
+    def train_step(self) -> None:
+        """Make the next update, or as many as the device takes between two reads."""
+        state, logger, updater = self.state, self.session.logger, self.module.updater
+        began = time.perf_counter()
+        for _ in range(self._stride()):
+            with logger.timing("data"):
+                work = self.feed.take(state.plan, state.progress)
+            if work is None:
+                self._run_out()
+                break
+            with logger.timing("compute"):
+                updater.update(work, state)
+        outcomes = updater.outcomes()
+        seconds = (time.perf_counter() - began) / max(len(outcomes), 1)
+        for outcome in outcomes:
+            if cause := self.record_step(outcome, seconds):
+                self._roll_back(cause)
+                return
+
+    def record_step(self, outcome: Outcome, seconds: float) -> str | None:
+        """Log a step and tell the hooks. Returns the cause if trouble has lasted too long."""
+        session, state, work, skip = self.session, self.state, outcome.work, outcome.skip
+        values = dict(outcome.values)
+        loss, lasting = values.pop("loss", 0.0), False
+        self._log(outcome, seconds)
+        if skip:
+            session.journal.decide("skip", work.step, cause=skip)
+        elif not outcome.spike:
+            state.guard.record_healthy(work.step, work.task, loss, state.config)
+        if cause := _CAUSES.get("spike" if outcome.spike else skip or ""):
+            lasting = state.guard.record_skip(work.step, state.config)
+            skipped = " was skipped" if skip else ""
+            session.hooks.trouble(f"Step {work.step}{skipped}: {cause} ({loss:.4g}).")
+        shown = None if skip else loss
+        session.hooks.emit(events.Step(work.step, work.task, shown, outcome.lr, values))
+        session.logger.display.stepped(last=work.step == state.plan.total)
+        return f"{cause}, again and again" if lasting else None
+
+    def _start(self) -> None:
+        setup, world, resume = self.setup, self.session.world, self.session.resume()
+        if setup.init_from and not resume.has_begun:
+            source, frozen_too = setup.init_from, setup.save_frozen
+            world.on_chief(lambda: warm_start.apply(source, setup.model, frozen_too=frozen_too))
+        model, fixed = identity.describe_model(setup.model), world.on_chief(self._identity)
+        manifest = resume.found.manifest
+        misfit = weights.differences(setup.model, manifest) if manifest else None
+        if manifest and not misfit:
+            weights.check_external(setup.model, manifest, setup.folder)
+        self.build(resume.previous["given"] if manifest and resume.previous else {})
+        fixed["optimizer"] = self.module.optimizers.describe()
+        resume.check(fixed, misfit, warm_start=bool(setup.init_from))
+        self.session.begin(
+            resume, setup.about, fixed=fixed, model=model, planned_bytes=self.planned_bytes
+        )
+
+    def _identity(self) -> dict[str, Any]:
+        setup, evals = self.setup, self.validator.fingerprints
+        data = {name: source.fingerprint() for name, source in self.feed.sources.items()}
+        seed = setup.config.seed
+        return identity.of_run(setup.model, setup.frozen, seed, data, evals, setup.about)
 
     def _settled(self, before: Mapping[str, Any]) -> Config:
         """The config with open settings filled. What an earlier start chose by itself stands."""
-        config, optimizers = self.setup.config, self.optimizers
+        config, optimizers = self.setup.config, self.module.optimizers
         batch_size = config.batch_size or self.feed.own_batch_size or DEFAULT_BATCH_SIZE
         parameters = sum(p.numel() for p in self.setup.model.parameters())
-        usual_interval = self.scorer.default_interval(batch_size, parameters)
+        usual_interval = self.validator.default_interval(batch_size, parameters)
         filled: dict[str, Any] = {
             "batch_size": batch_size,
             "lr": optimizers.own_lr,
             "weight_decay": optimizers.own_decay,
             "eval_every": before.get("eval_every", usual_interval),
-            "precision": before.get("precision", pick_precision("auto", self.world.device)),
+            "precision": before.get("precision", pick_precision("auto", self.session.world.device)),
         }
         left_open = {k: v for k, v in filled.items() if getattr(config, k) in (None, "auto")}
         return replace(config, **left_open)
 
-    def adopt(self, found: recovery.Recovery) -> None:
-        """Take up the state that `recover` found, and cut the folder back to it."""
-        manifest = found.manifest
-        if self.world.is_chief:
-            found.tidy()
-        if manifest:
-            state.restore(self, Reader(self.folder, manifest))
-        self.log.open()
-        self.saver.open(found.shelf, manifest)
-        self.steering.open()
-        for problem in found.damage.values():
-            self.journal.append("damage", self.progress.step, problem=problem)
-            self.trouble(f"{problem}. It is set aside; going on from step {self.progress.step}.")
-        if self.best.step is not None and found.best is None:
-            console.warn(
-                f"The best weights, of step {self.best.step}, are lost. "
-                "The next score counts as the best."
-            )
-            self.best.score = self.best.step = None
+    def _train(self) -> Ending:
+        session = self.session
+        with session.logger.display.showing():
+            session.hooks.emit(events.Start(self.state.step))
+            if len(self.setup.tasks) > 1 and self.state.step == 0:
+                self._try_each_task()
+            if self.setup.config.debug == "start":
+                session.debug()
+            with heartbeat.watched():
+                while not (ending := self.between_steps()):
+                    self.train_step()
+                session.checkpointer.wait()
+        return ending
 
-    def go_back(self) -> None:
-        """After a rollback or a rewind, do what a resume would."""
-        self.adopt(recovery.recover(self.folder, self.journal, self.world))
+    def _try_each_task(self) -> None:
+        """A task whose turn comes hours from now should show a wrong loss or batch at once."""
+        device, parallel = self.session.world.device, self.module.parallel
+        for name, task in self.setup.tasks.items():
+            if (batch := self.feed.sources[name].peek()) is not None:
+                with self.scoring_weights(), autocast(self.state.config.precision, device):
+                    moved = to_device(batch, device)
+                    means, _ = sort_result(parallel.call(lambda m: task.loss(m, moved)))  # noqa: B023
+                if "loss" not in means:
+                    raise BadInput(f'Expected the key "loss" from the task {name!r}.')
 
-    @property
-    def finished(self) -> bool:
-        progress, plan = self.progress, self.plan
-        reached = plan.total is not None and progress.step >= plan.total
-        return reached or progress.exhausted or self.best.out_of_patience(plan.config)
-
-    @property
-    def ending(self) -> Ending | None:
-        if self.finished and not self.scorer.due:
+    def _ending(self) -> Ending | None:
+        if self.state.finished and not self.validator.due:
             return "finished"
-        return "stopped" if self.steering.stopped else None
+        return "stopped" if self.session.steering.stopped else None
 
-    def stopping(self) -> bool:
-        """Whether this rank has reason to cut long work short."""
-        lifeline.pulse()  # work that keeps asking is not stuck
-        return bool(self.signals.stop or self.steering.exit_status or self.steering.out_of_time())
-
-    def emit(self, event: events.Event) -> None:
-        for name, hook in self.setup.hooks.items():
-            self.before_user_code("hook", name, type(event).__name__, event.step)
-            hook(self.handle, event)
-
-    def before_user_code(self, *name: str | int) -> None:
-        """It gets randomness of its own, and may change weights that a save is still copying."""
-        self.saver.writer.wait_for_copy()
-        seed_generators(key(self.setup.config.seed, self.progress.step, *name), self.world.device)
-
-    def trouble(self, message: str) -> None:
-        console.warn(message)
-        self.emit(events.Trouble(self.progress.step, message))
-
-    @contextlib.contextmanager
-    def scoring_weights(self) -> Iterator[None]:
-        """The model as it is scored and sampled. Nothing done inside reaches training."""
-        self.saver.writer.wait_for_copy()
-        buffers = Buffers(self.setup.model)
-        buffers.remember()
-        try:
-            with in_eval_mode(self.setup.model), self.average.swapped_in(), self.parallel.agreed():
-                yield
-        finally:
-            buffers.restore()
-
-    def new_id(self) -> str:
-        """An id for a journal entry that every rank makes."""
-        self._ids += 1
-        return f"{self.token}-{self._ids}"
-
-    def debug(self) -> None:
-        with self.log.display.hidden():
-            debugger.enter(self.handle)
-
-    def status(self) -> Status:
-        """Called from the watcher's thread too, so it only reads."""
-        reading, best, failure = self.log.reading(), self.best, self.saver.writer.failure
-        foreseeable = not (
-            self.finished or self.has_own_scheduler or callable(self.plan.config.schedule)
+    def _log(self, outcome: Outcome, seconds: float) -> None:
+        work, values, carried = outcome.work, outcome.values, {}
+        row: dict[str, Any] = {"step": work.step, "loss": None, "lr": outcome.lr}
+        if outcome.skip:
+            row["skipped"] = True
+        else:
+            others = {name: value for name, value in values.items() if name != "loss"}
+            row |= {f"loss/{k}" if k in RESERVED else k: v for k, v in others.items()}
+            row |= {"loss": values["loss"], "grad_norm": outcome.norm}
+        row["examples"] = work.examples_so_far
+        if self.setup.named_tasks:
+            if not outcome.skip:
+                carried = {f"task/{work.task}/{name}": value for name, value in values.items()}
+            for name, share in work.shares.items():
+                row[f"task/{name}/share"] = share
+                row[f"task/{name}/examples"] = self.state.progress.examples.get(name, 0)
+        unit = self.setup.tasks[work.task].unit
+        self.session.logger.record(
+            row, seconds, examples=work.examples, count=work.count, unit=unit, carried=carried
         )
-        return Status(
-            state="paused" if self.steering.paused else "running",
-            step=reading.step,
-            steps=reading.total,
-            lr=self.plan.rate(reading.step) if foreseeable else reading.lr,
-            loss=reading.loss,
-            seconds_left=reading.seconds_left,
-            best=None
-            if best.step is None
-            else {"metric": best.metric, "score": best.score, "step": best.step},
-            saved=self.saver.last,
-            pending=[f"{due.command} (at step {due.step})" for due in self.steering.agenda],
-            message=f"waiting for the disk: {failure.strerror}" if failure else "",
+
+    def _stride(self) -> int:
+        """Steps until something needs the host."""
+        if (stride := self.module.updater.stride) == 1:
+            return 1
+        state, step, config = self.state, self.state.step, self.state.config
+        periods = (config.anchor_every, config.eval_every, config.save_every, config.keep_every)
+        fixed = [state.plan.total, *(due.step for due in self.session.steering.agenda)]
+        fixed += [command["at"] for command in state.progress.scheduled]
+        for ahead in range(step + 1, step + stride):
+            if ahead in fixed or any(intervals.on_step(p, ahead) for p in (stride, *periods)):
+                return ahead - step
+        return stride
+
+    def _run_out(self) -> None:
+        state = self.state
+        state.progress.exhausted = state.unsaved = True
+        if state.plan.total is not None:
+            console.warn(f"The data ran out after {state.step} of {state.plan.total} steps.")
+
+    def _roll_back(self, cause: str) -> None:
+        session = self.session
+        session.logger.flush()
+        catalog = session.checkpointer.settled_catalog()
+        message = history.roll_back(self.state, session.journal, catalog, cause, session.new_id())
+        session.hooks.trouble(message)
+        session.go_back()
+
+    def _rewind(self, step: int) -> str:
+        if any(isinstance(task.data, Iterator) for task in self.setup.tasks.values()):
+            raise BadInput("This run reads from an iterator, which cannot go back.")
+        session, left = self.session, self.state.step
+        catalog = session.checkpointer.settled_catalog()
+        message = history.rewind(
+            session.journal, catalog, session.world, left=left, to=step, id=session.new_id()
         )
+        session.go_back()
+        return message

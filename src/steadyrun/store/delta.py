@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.errors import Damaged
+from steadyrun.runtime.tensors import raw_bytes
 from steadyrun.store.manifest import File, Piece, Stored
 from steadyrun.store.reader import ROWS, Reader
 from steadyrun.store.snapshot import Shard
-from steadyrun.store.tensor_file import as_rows, dtype_code, raw_bytes
+from steadyrun.store.tensor_file import as_rows, dtype_code
 
 LONGEST_CHAIN = 16  # patches, before a table is written whole again
 _SMALLEST_TABLE = 1 << 16

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.errors import Damaged
-from steadyrun.folder import FORMAT, read_sealed
+from steadyrun.store.folder import FORMAT, read_sealed
 
 MANIFEST_NAME = re.compile(r"(step|best)-(\d{8,})\.json")
 DATA_NAME = re.compile(r"\d{8,}-[0-9a-f]{9,}-[a-z]+(-rank\d+)?\.safetensors")
@@ -108,10 +108,10 @@ def data_name(step: int, token: str, group: str, rank: int) -> str:
 def check_file(path: Path, expected: File) -> None:
     """Raise `Damaged` unless the file is exactly what was written."""
     try:
-        size = files.patiently(Path.stat, path).st_size
+        size = files.retry_read(Path.stat, path).st_size
         if size != expected.size:
             raise Damaged(f"{path} is damaged: it has {size:,} bytes, not {expected.size:,}")
-        if files.patiently(files.file_checksum, path) != expected.checksum:
+        if files.retry_read(files.file_checksum, path) != expected.checksum:
             raise Damaged(f"{path} is damaged: its checksum does not match")
     except FileNotFoundError:
         raise Damaged(f"{path} is missing") from None

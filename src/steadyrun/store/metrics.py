@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from steadyrun import console, files
-from steadyrun.folder import Folder
+from steadyrun.base import console, files
+from steadyrun.store.folder import Folder
 
 Row = dict[str, Any]
 

@@ -3,9 +3,9 @@
 import io
 from collections import defaultdict
 
-from steadyrun import files
-from steadyrun.folder import Folder
+from steadyrun.base import files
 from steadyrun.store import metrics
+from steadyrun.store.folder import Folder
 
 NAME = "curves.png"
 

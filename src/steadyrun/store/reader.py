@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 
 from steadyrun.errors import Damaged
-from steadyrun.folder import Folder
+from steadyrun.store.folder import Folder
 from steadyrun.store.manifest import Manifest, Piece, Stored, check_file
 from steadyrun.store.tensor_file import DTYPES, as_rows
 

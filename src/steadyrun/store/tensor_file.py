@@ -8,8 +8,9 @@ import numpy as np
 import torch
 import xxhash
 
-from steadyrun import files
+from steadyrun.base import files
 from steadyrun.errors import BadInput
+from steadyrun.runtime.tensors import raw_bytes
 from steadyrun.store.manifest import File
 
 _CODES = {
@@ -39,12 +40,6 @@ def dtype_code(tensor: torch.Tensor) -> str:
     if tensor.dtype not in _CODES:
         raise BadInput(f"A checkpoint cannot hold a tensor of type {tensor.dtype}.")
     return _CODES[tensor.dtype]
-
-
-def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a tensor; no copy is made if it is contiguous and on the CPU."""
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided((len(flat),), (1,)).view(torch.uint8).numpy().data
 
 
 def as_rows(table: torch.Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from steadyrun.errors import BadInput
+from steadyrun.runtime import torch_private
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -30,7 +31,7 @@ def split(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": str(value)}
     if isinstance(value, torch.Tensor) and value.is_sparse:
-        parts = value._indices(), value._values(), list(value.shape), value.is_coalesced()
+        parts = *torch_private.sparse_parts(value), list(value.shape), value.is_coalesced()
         return {"sparse": inner(list(parts), "sparse")}
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         while path in tensors:  # the keys 1 and "1" spell the same

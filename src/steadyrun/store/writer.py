@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from steadyrun import files, lifeline
+from steadyrun.base import files, heartbeat
 from steadyrun.errors import Damaged
-from steadyrun.folder import Folder
 from steadyrun.store import delta, tensor_file
+from steadyrun.store.catalog import CheckpointCatalog
+from steadyrun.store.folder import Folder
 from steadyrun.store.manifest import WEIGHT_GROUPS, Manifest, Stored, data_name, group_of
 from steadyrun.store.reader import Reader
-from steadyrun.store.shelf import Shelf
 from steadyrun.store.snapshot import Shard, Snapshot
 
 _POLL_SECONDS = 0.005
@@ -56,12 +56,12 @@ class Writer:
     def busy(self) -> bool:
         return not self._idle.is_set()
 
-    def start(self, save: Save, shelf: Shelf, *, copy: bool) -> None:
-        """Begin a save. The writer must be idle; `shelf` is its own until it is idle again."""
+    def start(self, save: Save, catalog: CheckpointCatalog, *, copy: bool) -> None:
+        """Begin a save. The writer must be idle; `catalog` is its own until it is idle again."""
         staged = replace(save, shards=self._snapshot.begin(save.shards, copy=copy))
         self._copied.clear()
         self._idle.clear()
-        self._thread = threading.Thread(None, self._work, "save", (staged, shelf), daemon=True)
+        self._thread = threading.Thread(None, self._work, "save", (staged, catalog), daemon=True)
         self._thread.start()
 
     def wait_for_copy(self) -> None:
@@ -100,7 +100,7 @@ class Writer:
         if self._committing.acquire(timeout=_COMMIT_SECONDS):
             self._committing.release()
 
-    def _work(self, save: Save, shelf: Shelf) -> None:
+    def _work(self, save: Save, catalog: CheckpointCatalog) -> None:
         began, step = time.monotonic(), save.manifests[0].step
         try:
             try:
@@ -109,7 +109,7 @@ class Writer:
                 self._copied.set()
             mine = self._persist(lambda: self._write(save), f"save step {step}")
             if self._rank == 0:
-                self._commit(save, [mine, *map(self._await_list, self._lists(save))], shelf)
+                self._commit(save, [mine, *map(self._await_list, self._lists(save))], catalog)
         except BaseException as error:
             self._bug = None if self._abandoned.is_set() else error
         finally:
@@ -153,16 +153,16 @@ class Writer:
                 return Manifest.read(path)
         raise InterruptedError
 
-    def _commit(self, save: Save, lists: list[Manifest], shelf: Shelf) -> None:
+    def _commit(self, save: Save, lists: list[Manifest], catalog: CheckpointCatalog) -> None:
         def commit() -> None:
             with self._committing:
                 self._stop_if_abandoned()
                 self._before_commit()
                 for manifest in save.manifests:
                     self._stop_if_abandoned()
-                    shelf.commit(_assemble(manifest, lists))
+                    catalog.commit(_assemble(manifest, lists))
                 self._stop_if_abandoned()
-                shelf.rotate(save.keep)
+                catalog.rotate(save.keep)
 
         self._persist(commit, f"save step {save.manifests[0].step}")
         self._committed += save.manifests
@@ -173,7 +173,7 @@ class Writer:
 
     def _persist(self, action: Callable[[], files.T], what: str) -> files.T:
         def attempt() -> files.T:
-            lifeline.pulse()
+            heartbeat.pulse()
             self._stop_if_abandoned()
             try:
                 return action()
@@ -181,7 +181,7 @@ class Writer:
                 self.failure = error
                 raise
 
-        result = files.persist(attempt, what, self._abandoned.is_set)
+        result = files.retry_write(attempt, what, self._abandoned.is_set)
         self.failure = None
         return result
 

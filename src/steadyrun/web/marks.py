@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from steadyrun.control.commands import Command, standing
+from steadyrun.control.commands import Command, pending_commands
 from steadyrun.control.journal import TURNS, Entry
 
 _MOST = 500  # of each kind, the latest
@@ -20,7 +20,7 @@ class Mark:
 
 def marks(entries: Sequence[Entry]) -> list[Mark]:
     """In the journal's order."""
-    stands = {due.command.id: due for due in standing(entries)}
+    stands = {due.command.id: due for due in pending_commands(entries)}
     first_start = next((entry for entry in entries if entry["kind"] == "start"), None)
     found: dict[str, list[tuple[int, Mark]]] = {}
     back_to: list[int] = []  # where the turns after this entry went

@@ -10,7 +10,7 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from steadyrun import console, settings
+from steadyrun.base import console, settings
 from steadyrun.config import Config
 from steadyrun.control.changes import LIVE
 from steadyrun.web.curves import Window

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from steadyrun.folder import Folder
 from steadyrun.store import metrics
+from steadyrun.store.folder import Folder
 
 _NAME = re.compile(r"step-(\d{1,15})(-[\w-]*)?\.(jsonl|txt)", re.ASCII)
 _LIMIT = 1 << 18  # bytes shown of one file

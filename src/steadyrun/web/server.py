@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 from urllib.parse import parse_qsl
 
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.control.send import send
 from steadyrun.errors import BadInput, Error
 from steadyrun.web import page

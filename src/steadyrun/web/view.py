@@ -8,15 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.control.changes import SHARE, overlaid
-from steadyrun.control.commands import standing
+from steadyrun.control.commands import pending_commands
 from steadyrun.control.journal import Journal
 from steadyrun.control.status import Status, status
 from steadyrun.errors import BadInput, Error
-from steadyrun.folder import Folder, read_toml
 from steadyrun.store import metrics
-from steadyrun.store.shelf import Shelf
+from steadyrun.store.catalog import CheckpointCatalog
+from steadyrun.store.folder import Folder, read_toml
 from steadyrun.web import samples
 from steadyrun.web.curves import Columns, Curves, Window
 from steadyrun.web.marks import Mark, marks
@@ -51,9 +51,9 @@ class RunView:
             with _noting(problems):
                 settings = self._settings(current.step)
             with _noting(problems):
-                shelf = Shelf(self.folder)
-                problems += shelf.unreadable.values()
-                checkpoints = [{**vars(c), "size": console.size(c.size)} for c in shelf.listing()]
+                catalog = CheckpointCatalog(self.folder)
+                problems += catalog.unreadable.values()
+                checkpoints = [{**vars(c), "size": console.size(c.size)} for c in catalog.listing()]
             step = max(current.step, self._curves.columns.step)
             self._samples = samples.listing(self.folder, step)
             start = (self._journal and self._journal.last("start")) or {}
@@ -98,7 +98,7 @@ class RunView:
     def _settings(self, step: int) -> dict[str, Any]:
         """Those of the latest start, with the changes that have taken effect."""
         settings = read_toml(self.folder.settings)
-        for due in standing(self._journal.entries if self._journal else ()):
+        for due in pending_commands(self._journal.entries if self._journal else ()):
             if due.command.name == "set" and due.step <= step:
                 settings = overlaid(settings, due.command.values)
         return settings

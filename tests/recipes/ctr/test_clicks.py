@@ -103,8 +103,8 @@ def test_the_cache_is_used_again_and_rebuilt_if_damaged(tmp_path, capsys):
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("steadyrun.recipes.reading.limits.PIECE", 4096)
-    monkeypatch.setattr("steadyrun.files._BLOCK", 4096)
+    monkeypatch.setattr("steadyrun.readers.limits.PIECE", 4096)
+    monkeypatch.setattr("steadyrun.base.files._BLOCK", 4096)
     monkeypatch.setattr("steadyrun.recipes.ctr.columns._CHUNK", 100)
     columns, peaks = None, []
     for rows in (3000, 12000):

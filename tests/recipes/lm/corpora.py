@@ -2,8 +2,8 @@
 
 import json
 
-from steadyrun.recipes.lm.source import Source
-from steadyrun.recipes.reading import Reading
+from steadyrun.readers import Reading
+from steadyrun.text.source import Source
 from tests.recipes.lm.vocabularies import tokenizer_of
 
 

@@ -4,10 +4,10 @@ import string
 
 import torch
 
-from steadyrun.recipes.hub import import_transformers
-from steadyrun.recipes.lm.gpt2 import GPT2, Architecture
+from steadyrun.models.gpt2 import GPT2, Architecture
+from steadyrun.models.hub import import_transformers
 from steadyrun.recipes.lm.loading import for_training, model_files
-from steadyrun.recipes.lm.tokenizer import character_tokenizer
+from steadyrun.text.tokenizer import character_tokenizer
 
 TOKENIZER = character_tokenizer(string.ascii_lowercase + " .é\n", with_end=True)
 TEXT = "the quick brown fox jumps over the lazy dog at the café.\n"

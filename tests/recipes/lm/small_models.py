@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from steadyrun.recipes.lm.gpt2 import GPT2, Architecture
-from steadyrun.recipes.lm.model import LanguageModel
+from steadyrun.models.causal import LanguageModel
+from steadyrun.models.gpt2 import GPT2, Architecture
 
 
 def small_gpt2(**changes):

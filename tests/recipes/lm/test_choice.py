@@ -3,8 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from steadyrun.errors import Error
-from steadyrun.recipes.lm.choice import choose, penalise
-from steadyrun.recipes.lm.sampling import Sampling
+from steadyrun.models.generation.choice import choose, penalise
+from steadyrun.models.generation.sampling import Sampling
 
 CHANCES = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3])
 

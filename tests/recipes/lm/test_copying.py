@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from steadyrun.recipes.lm import copying
-from steadyrun.recipes.lm.holdout import Text
+from steadyrun.text import copying
+from steadyrun.text.holdout import Text
 from tests.recipes.lm.corpora import save, tokens_of
 from tests.recipes.lm.vocabularies import tokenizer_of
 

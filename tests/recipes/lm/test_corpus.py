@@ -1,8 +1,8 @@
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.lm.corpus import Corpus, Sources
-from steadyrun.recipes.reading import Reading
+from steadyrun.readers import Reading
+from steadyrun.text.corpus import Corpus, Sources
 from tests.recipes.lm.corpora import save
 from tests.recipes.lm.vocabularies import END, prose, tokenizer_of
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from steadyrun.recipes.lm import cutting
+from steadyrun.text import cutting
 from tests.recipes.lm.vocabularies import END, FAMILIES, prose, tokenizer_of
 
 SIZE = 12_000

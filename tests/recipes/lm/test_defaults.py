@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 import torch
 
+from steadyrun.base.settings import pick
 from steadyrun.config import Config, needs_total
 from steadyrun.recipes.job import Common, Request
 from steadyrun.recipes.lm.defaults import Sizes, choose
 from steadyrun.recipes.lm.settings import Train
-from steadyrun.settings import pick
 
 GPT2 = Sizes(124_000_000, 124_000_000, 768, 12, 256, 1200, scored_sets=1, scored_windows=60)
 SCRATCH = Sizes(810_000, 810_000, 128, 4, 64, 16_000, scored_sets=1, scored_windows=800)

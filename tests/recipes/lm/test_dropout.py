@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from steadyrun.recipes.lm import dropout as module
-from steadyrun.recipes.lm.dropout import causal_attention, dropout
+from steadyrun.models.kernels import dropout as module
+from steadyrun.models.kernels.dropout import causal_attention, dropout
 
 
 @pytest.fixture(autouse=True)

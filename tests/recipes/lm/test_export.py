@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import constants
 
 import steadyrun as sr
-from steadyrun.recipes.hub import import_transformers
+from steadyrun.models.hub import import_transformers
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm.loading import load
 from tests.recipes.lm.saved_models import (

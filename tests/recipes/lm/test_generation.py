@@ -11,9 +11,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.lm.generation import stream
-from steadyrun.recipes.lm.sampling import Sampling
-from steadyrun.recipes.lm.tokenizer import character_tokenizer, tokenizer_from_files
+from steadyrun.models.generation.sampling import Sampling
+from steadyrun.models.generation.stream import stream
+from steadyrun.text.tokenizer import character_tokenizer, tokenizer_from_files
 from tests.recipes.lm.small_models import Reciter, small_gpt2
 
 END = "<|endoftext|>"

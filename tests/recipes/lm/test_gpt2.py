@@ -6,11 +6,11 @@ import torch
 from torch.testing import assert_close
 
 from steadyrun.errors import BadInput
+from steadyrun.models.generation.sampling import Engine, Sampling
+from steadyrun.models.generation.stream import stream
+from steadyrun.models.gpt2 import GPT2, Architecture, Unsupported
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import engine, loading
-from steadyrun.recipes.lm.generation import stream
-from steadyrun.recipes.lm.gpt2 import GPT2, Architecture, Unsupported
-from steadyrun.recipes.lm.sampling import Engine, Sampling
 from tests.recipes.lm.small_models import batch_of, gradients, small_gpt2
 
 

@@ -2,7 +2,7 @@ import pytest
 from torch.testing import assert_close
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.lm import kernels
+from steadyrun.models.kernels import matmul
 from tests.recipes.lm.small_models import batch_of, gradients, small_gpt2
 
 
@@ -10,18 +10,18 @@ from tests.recipes.lm.small_models import batch_of, gradients, small_gpt2
 def use(monkeypatch):
     def choose(name):
         monkeypatch.setenv("STEADYRUN_KERNEL", name)
-        kernels.training_kernel.cache_clear()
-        return kernels.training_kernel()
+        matmul.training_kernel.cache_clear()
+        return matmul.training_kernel()
 
     yield choose
-    kernels.training_kernel.cache_clear()
+    matmul.training_kernel.cache_clear()
 
 
-@pytest.mark.skipif(not kernels.has_onednn(), reason="needs a torch with oneDNN")
+@pytest.mark.skipif(not matmul.has_onednn(), reason="needs a torch with oneDNN")
 def test_onednn_repeats_itself_and_agrees_with_the_plain_kernel(use, monkeypatch):
     model = small_gpt2(vocab_size=2500, width=128, positions=128, layers=1)
-    calls, real = [], kernels._onednn_linear
-    monkeypatch.setattr(kernels, "_onednn_linear", lambda *args: calls.append(1) or real(*args))
+    calls, real = [], matmul._onednn_linear
+    monkeypatch.setattr(matmul, "_onednn_linear", lambda *args: calls.append(1) or real(*args))
 
     def step(name):
         assert use(name) == name
@@ -36,7 +36,7 @@ def test_onednn_repeats_itself_and_agrees_with_the_plain_kernel(use, monkeypatch
 
 
 def test_without_the_private_operator_the_plain_kernel_serves(use, monkeypatch):
-    monkeypatch.setattr(kernels, "has_onednn", lambda: False)
+    monkeypatch.setattr(matmul, "has_onednn", lambda: False)
     assert use("onednn") == "plain"
 
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from steadyrun.errors import BadInput
+from steadyrun.models.gpt2 import GPT2
+from steadyrun.models.pretrained import full_name
 from steadyrun.recipes.job import Target
-from steadyrun.recipes.lm.gpt2 import GPT2
 from steadyrun.recipes.lm.loading import load, load_tokenizer
-from steadyrun.recipes.lm.pretrained import full_name
-from steadyrun.recipes.lm.tokenizer import character_tokenizer
+from steadyrun.text.tokenizer import character_tokenizer
 from tests.recipes.lm.saved_models import (
     TOKENIZER,
     assert_same_logits,

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steadyrun.recipes.lm import loss as chunked
+from steadyrun.models.kernels import loss as chunked
 from tests.recipes.lm.small_models import batch_of, gradients, small_gpt2
 
 

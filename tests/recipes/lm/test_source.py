@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from steadyrun.base import cache
 from steadyrun.errors import BadInput, Error
-from steadyrun.recipes import cache
-from steadyrun.recipes.lm import cutting, token_file, tokenising
-from steadyrun.recipes.lm.source import Source, named_tokenizer
-from steadyrun.recipes.reading import Reading
+from steadyrun.readers import Reading
+from steadyrun.recipes.lm.loading import named_tokenizer
+from steadyrun.text import cutting, token_file, tokenising
+from steadyrun.text.source import Source
 from tests.recipes.lm.corpora import save, tokens_of
 from tests.recipes.lm.vocabularies import END, prose, tokenizer_of
 
@@ -87,7 +88,7 @@ def test_what_a_killed_attempt_left_is_removed_and_never_used(tmp_path, spawn):
     path = save(tmp_path / "a.txt", "the king sang " * 100_000)
     script = f"""
 import threading
-from steadyrun.recipes.lm import tokenising
+from steadyrun.text import tokenising
 from tests.recipes.lm.corpora import tokens_of
 def stall(*arguments, tokenise=tokenising.tokenise):
     yield next(tokenise(*arguments))

@@ -6,10 +6,11 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from steadyrun.recipes.lm import engine, tiles
-from steadyrun.recipes.lm.generation import stream
-from steadyrun.recipes.lm.sampling import Engine, Sampling
-from steadyrun.recipes.lm.tiles import Int8Linear, TiledLinear, tile
+from steadyrun.models.generation import tiles
+from steadyrun.models.generation.sampling import Engine, Sampling
+from steadyrun.models.generation.stream import stream
+from steadyrun.models.generation.tiles import Int8Linear, TiledLinear, tile
+from steadyrun.recipes.lm import engine
 from tests.recipes.lm.saved_models import TOKENS, save_with_transformers
 from tests.recipes.lm.small_models import batch_of, small_gpt2
 

@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.lm.tokenizer import character_tokenizer, tokenizer_from_files
-from steadyrun.recipes.lm.vocabulary import Vocabulary
+from steadyrun.text.tokenizer import character_tokenizer, tokenizer_from_files
+from steadyrun.text.vocabulary import Vocabulary
 from tests.recipes.lm.vocabularies import END, FAMILIES, prose, tokenizer_of, trained
 
 

@@ -7,10 +7,10 @@ import time
 import pytest
 import torch
 
-from steadyrun.recipes import cache
+from steadyrun.base import cache
 from steadyrun.recipes.lm import train
-from steadyrun.recipes.lm.copying import longest_copied
 from steadyrun.recipes.lm.loading import load_tokenizer
+from steadyrun.text.copying import longest_copied
 from tests.recipes.lm.corpora import save
 from tests.recipes.lm.vocabularies import prose
 from tests.support import assert_identical, cli, curve, lines, rows, saved_bytes

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from steadyrun.recipes.lm import holdout
-from steadyrun.recipes.lm.holdout import Text
 from steadyrun.recipes.lm.windows import Mixture, collate, count_targets, windows_of
+from steadyrun.text import holdout
+from steadyrun.text.holdout import Text
 from tests.recipes.lm.corpora import save, tokens_of
 from tests.recipes.lm.vocabularies import END, prose, tokenizer_of
 

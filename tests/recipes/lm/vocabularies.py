@@ -5,7 +5,7 @@ import random
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from steadyrun.recipes.lm.tokenizer import character_tokenizer, tokenizer_from_files
+from steadyrun.text.tokenizer import character_tokenizer, tokenizer_from_files
 
 END = "<|endoftext|>"
 FAMILIES = ("gpt2", "split", "sentencepiece", "char")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.encoders import load_encoder
+from steadyrun.models.encoders import load_encoder
 from steadyrun.recipes.qa.answering import HEAD, Answerer, Search, best_answer
 from steadyrun.recipes.qa.questions import Question
 from steadyrun.recipes.qa.settings import Spans

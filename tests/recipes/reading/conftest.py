@@ -1,6 +1,6 @@
 import pytest
 
-from steadyrun.recipes.reading import limits
+from steadyrun.readers import limits
 
 
 @pytest.fixture

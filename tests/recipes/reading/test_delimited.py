@@ -4,8 +4,8 @@ import io
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import limits, open_table
-from steadyrun.recipes.reading.settings import Layout
+from steadyrun.readers import limits, open_table
+from steadyrun.readers.settings import Layout
 
 ROWS = [
     ["good", "A fine café, and good value; go."],

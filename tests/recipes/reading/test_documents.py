@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import Reading, find_files, open_table, read_documents
+from steadyrun.readers import Reading, find_files, open_table, read_documents
 
 TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Bye")]
 CHAT = [{"role": role, "content": content} for role, content in TURNS]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import read_documents
+from steadyrun.readers import read_documents
 
 ROUNDS = 150
 CSV = 'Reviews\n\nlabel,text\n1,"Un café, ""noir""\nplease"\n0,Not for me at all\n'

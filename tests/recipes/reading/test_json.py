@@ -3,7 +3,7 @@ import json
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import limits, open_table
+from steadyrun.readers import limits, open_table
 
 RECORDS = [{"text": f"Café {n} 🙂\u2028]}}", "n": n + 0.25, "tags": ["a"]} for n in range(9)]
 LINES = [json.dumps(record) for record in RECORDS]

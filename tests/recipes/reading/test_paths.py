@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import Reading, digest, find_files, kind, named
+from steadyrun.readers import Reading, digest, find_files, kind, named
 
 
 def test_a_folder_is_sorted_and_what_it_skips_is_counted(save, tmp_path, capsys):
@@ -98,6 +98,6 @@ def test_bad_flags_are_refused_before_any_file_is_read(bad):
 
 
 def test_importing_the_reader_loads_nothing_heavy():
-    code = "import sys, steadyrun.recipes.reading; print(*sys.modules)"
+    code = "import sys, steadyrun.readers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "numpy", "pyarrow", "charset_normalizer"} & set(loaded)

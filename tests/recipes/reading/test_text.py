@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.reading import limits, read_documents, read_lines, read_text
+from steadyrun.readers import limits, read_documents, read_lines, read_text
 
 TEXT = "“Ça va?” — it’s a naïve café,\n\nwhere crème brûlée costs 5 €.\n"
 RUSSIAN = "Мой дядя самых честных правил,\nКогда не в шутку занемог,\nОн уважать себя заставил\n"

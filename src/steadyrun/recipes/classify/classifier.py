@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import steadyrun as sr
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.errors import BadInput
+from steadyrun.models.encoders import Encoder, Head, rebuild_encoder
 from steadyrun.recipes.bundle import read_manifest
 from steadyrun.recipes.classify.batches import NO_LABEL, Batch, Texts, classify, collate, embed
 from steadyrun.recipes.classify.examples import Example
 from steadyrun.recipes.classify.lstm import LstmClassifier, LstmLanguageModel, Shape
 from steadyrun.recipes.classify.vocabulary import Vocabulary
-from steadyrun.recipes.encoders import Encoder, Head, rebuild_encoder
 
 LSTM = "lstm"
 HEAD: Head = "AutoModelForSequenceClassification"

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from steadyrun import console
+from steadyrun import readers
+from steadyrun.base import console
 from steadyrun.errors import BadInput
-from steadyrun.recipes import reading
 from steadyrun.recipes.classify.settings import Columns
 
 _LABEL_NAMES = (
@@ -61,7 +61,7 @@ def _tidy(label: str) -> str:
 def _read(paths: Iterable[str], columns: Columns, known: Collection[str] | None) -> list[Example]:
     """`known` is None where labels are required."""
     examples: list[Example] = []
-    files = reading.find_files(paths)
+    files = readers.find_files(paths)
     for path in files:
         from_file = _from_table if _is_table(path, columns) else _from_lines
         layout, found = from_file(path, columns, known)
@@ -75,7 +75,7 @@ def _read(paths: Iterable[str], columns: Columns, known: Collection[str] | None)
 
 
 def _lines(path: Path, columns: Columns) -> Iterator[tuple[int, str]]:
-    for number, line in reading.read_lines(path, columns.encoding):
+    for number, line in readers.read_lines(path, columns.encoding):
         if line.strip():
             yield number, line.lstrip("\ufeff")  # files joined end to end keep their marks
 
@@ -90,11 +90,11 @@ def _mostly(test: Callable[[str], object], items: Sequence[str]) -> bool:
 
 def _is_table(path: Path, columns: Columns) -> bool:
     """Whether the file has cells. In prose a comma has a space after it, and tabs are rare."""
-    if reading.kind(path) != "text":
+    if readers.kind(path) != "text":
         return True
     sample = _sample(path, columns)
     if columns.separator is not None:
-        separator = reading.separator_character(columns.separator)
+        separator = readers.separator_character(columns.separator)
         return separator != " " and _mostly(lambda line: separator in line, sample)
     return _mostly(re.compile(r"\S *\t\s*\S|^[^\s,;|]*[,;|]\S|\"[,;|]\S").search, sample)
 
@@ -133,7 +133,7 @@ def _split(line: str) -> tuple[str, str]:
 
 
 def _is_header(first: str, rest: str) -> bool:
-    return first.lower() in _LABEL_NAMES and rest.lower() in reading.TEXT_NAMES
+    return first.lower() in _LABEL_NAMES and rest.lower() in readers.TEXT_NAMES
 
 
 def _are_labels(words: Sequence[str], known: Collection[str]) -> bool:
@@ -151,7 +151,7 @@ def _from_table(
     path: Path, columns: Columns, known: Collection[str] | None
 ) -> tuple[str, Iterator[Example]]:
     names = [columns.text_column, columns.label_column, "polarity", "intent"]
-    table = reading.open_table(path, columns, names)
+    table = readers.open_table(path, columns, names)
     ids = table.find(["id", "idx"])
     label = _named_label(table, columns.label_column, needed=known is None)
     text = table.text_column(columns.text_column, besides=[label, ids])
@@ -176,7 +176,7 @@ def _from_table(
     return f"{table.description}, text in column {text!r}, {labels}", examples()
 
 
-def _named_label(table: reading.Table, wanted: str | None, *, needed: bool) -> str | None:
+def _named_label(table: readers.Table, wanted: str | None, *, needed: bool) -> str | None:
     if wanted is None:
         return table.find(_LABEL_NAMES)
     try:
@@ -188,7 +188,7 @@ def _named_label(table: reading.Table, wanted: str | None, *, needed: bool) -> s
 
 
 def _unnamed_label(
-    table: reading.Table, others: Sequence[str], known: Collection[str] | None
+    table: readers.Table, others: Sequence[str], known: Collection[str] | None
 ) -> str | None:
     """The only other column whose values repeat as labels do, or are the labels expected."""
     cells = {name: [str(row.cells[name]) for row in table.sample] for name in others}
@@ -205,11 +205,11 @@ def _unnamed_label(
     return fitting[0]
 
 
-def _cell(row: reading.Row, column: str) -> str:
+def _cell(row: readers.Row, column: str) -> str:
     cell = row.cells[column]
     if isinstance(cell, list | dict):
         raise BadInput(
             f"{row.where}: {column!r} holds {cell!r:.60}, but an example has one text and one "
             "label. Mend the record, or choose with --text-column and --label-column."
         )
-    return reading.as_text(row.where, column, cell)
+    return readers.as_text(row.where, column, cell)

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from steadyrun import console, seeds
+from steadyrun.base import console, seeds
 from steadyrun.errors import BadInput
 from steadyrun.recipes.classify.examples import Example, label_key
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.errors import BadInput
+from steadyrun.models.encoders import load_encoder, rebuild_encoder
 from steadyrun.recipes.bundle import is_bundle, open_bundle, read_manifest
 from steadyrun.recipes.classify.classifier import (
     HEAD,
@@ -19,7 +20,6 @@ from steadyrun.recipes.classify.classifier import (
 from steadyrun.recipes.classify.lstm import Shape
 from steadyrun.recipes.classify.settings import Train
 from steadyrun.recipes.classify.vocabulary import Vocabulary
-from steadyrun.recipes.encoders import load_encoder, rebuild_encoder
 from steadyrun.recipes.job import Request, Target
 
 _SHAPE = tuple(field.name for field in dataclasses.fields(Shape))

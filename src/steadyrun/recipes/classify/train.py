@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import steadyrun as sr
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.errors import BadInput
 from steadyrun.recipes.bundle import manifest
 from steadyrun.recipes.classify import pretraining

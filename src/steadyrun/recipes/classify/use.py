@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.errors import BadInput
+from steadyrun.models.encoders import load_encoder
 from steadyrun.recipes.bundle import is_bundle, open_bundle, refuse_choice_of_weights
 from steadyrun.recipes.classify import pretraining
 from steadyrun.recipes.classify.classifier import HEAD, Classifier, from_assets, from_encoder
 from steadyrun.recipes.classify.examples import Example, label_key, read_labelled, read_texts
 from steadyrun.recipes.classify.labels import targets
 from steadyrun.recipes.classify.settings import Predict, Score
-from steadyrun.recipes.encoders import load_encoder
 from steadyrun.recipes.job import Scoring, Target
 
 _HUB_TOKENS = 512

@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from steadyrun import console, files, seeds
+from steadyrun import readers
+from steadyrun.base import cache, console, files, seeds
+from steadyrun.base.settings import pick
 from steadyrun.errors import BadInput
-from steadyrun.recipes import cache, reading
 from steadyrun.recipes.ctr.columns import Columns, Records, read_records
 from steadyrun.recipes.ctr.settings import Format
-from steadyrun.settings import pick
 
 _VERSION = 1  # raise it when a cell gets another meaning
 _CHECKSUM = 16  # bytes after the records
@@ -76,10 +76,10 @@ class Clicks:
 
 def load_clicks(paths: Iterable[str], columns: Columns, format: Format) -> Clicks:
     """The rows of `paths`, from the cache. Of several processes, one fills it and the rest wait."""
-    sources = reading.find_files(paths)
-    kinds = [reading.kind(source) for source in sources]
+    sources = readers.find_files(paths)
+    kinds = [readers.kind(source) for source in sources]
     how = _VERSION, dataclasses.asdict(columns), pick(Format, vars(format)), kinds
-    key = files.checksum(f"{reading.digest(sources)} {how}".encode())
+    key = files.checksum(f"{readers.digest(sources)} {how}".encode())
     return cache.fetch(
         "clicks",
         key,

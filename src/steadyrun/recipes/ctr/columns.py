@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steadyrun import readers
 from steadyrun.errors import BadInput
-from steadyrun.recipes import reading
 from steadyrun.recipes.ctr import cells
 from steadyrun.recipes.ctr.settings import Format, Train
 
@@ -51,8 +51,8 @@ class Columns:
         return "; ".join(parts)
 
 
-def open_table(path: Path, format: Format, names: Sequence[str | None] = ()) -> reading.Table:
-    return reading.open_table(path, format, [*names, *_LABEL_NAMES[:4]])
+def open_table(path: Path, format: Format, names: Sequence[str | None] = ()) -> readers.Table:
+    return readers.open_table(path, format, [*names, *_LABEL_NAMES[:4]])
 
 
 def choose_columns(path: Path, settings: Train, earlier: Columns | None = None) -> Columns:
@@ -79,7 +79,7 @@ def choose_columns(path: Path, settings: Train, earlier: Columns | None = None) 
     return Columns(label, numbers, categories, positive, decimal, list(table.columns))
 
 
-def _given_roles(table: reading.Table, label: str, settings: Train) -> dict[str, str]:
+def _given_roles(table: readers.Table, label: str, settings: Train) -> dict[str, str]:
     roles = {label: "--label-column"}
     for role in ("numbers", "categories", "ignore"):
         for item in getattr(settings, role):
@@ -90,7 +90,7 @@ def _given_roles(table: reading.Table, label: str, settings: Train) -> dict[str,
     return roles
 
 
-def _guess_roles(table: reading.Table) -> dict[str, str]:
+def _guess_roles(table: readers.Table) -> dict[str, str]:
     sample = list(itertools.islice(table, _SAMPLE))
     if not sample:
         raise BadInput(f"{table.path} holds no rows.")
@@ -101,7 +101,7 @@ def _guess_roles(table: reading.Table) -> dict[str, str]:
     return roles
 
 
-def _guess(name: str, sample: Sequence[reading.Row], has_header: bool) -> str:
+def _guess(name: str, sample: Sequence[readers.Row], has_header: bool) -> str:
     column = [row.cells[name] for row in sample]
     if any(isinstance(cell, list | dict) for cell in column):
         return "--categories"  # reading it then says what is wrong, and where
@@ -120,7 +120,7 @@ def _guess(name: str, sample: Sequence[reading.Row], has_header: bool) -> str:
 
 def read_records(
     path: Path, columns: Columns, format: Format, *, labelled: bool = True
-) -> Iterator[tuple[reading.Table, list[reading.Row], Records]]:
+) -> Iterator[tuple[readers.Table, list[readers.Row], Records]]:
     """The rows of a file, some at a time, with their records."""
     table = open_table(path, format, columns.order)
     found = _find(table, columns, labelled)
@@ -143,7 +143,7 @@ def read_records(
         yield table, chunk, records
 
 
-def _find(table: reading.Table, columns: Columns, labelled: bool) -> dict[str, str]:
+def _find(table: readers.Table, columns: Columns, labelled: bool) -> dict[str, str]:
     """This table's name for each column: matched by name, or by place if one side has none."""
     unnamed = all(name == str(number) for number, name in enumerate(columns.order, 1))
     if unnamed or not table.has_header:
@@ -165,7 +165,7 @@ def _find(table: reading.Table, columns: Columns, labelled: bool) -> dict[str, s
     return found
 
 
-def _refuse_grouping_points(table: reading.Table, names: Sequence[str]) -> None:
+def _refuse_grouping_points(table: readers.Table, names: Sequence[str]) -> None:
     """Among whole numbers, 1.382 and 4.096 are probably thousands, but may not be."""
     for name in names:
         spelled = [(row, str(row.cells[name])) for row in table.sample]
@@ -185,7 +185,7 @@ def _remembering(convert: Callable[[Any], float]) -> Callable[[Any], float]:
     return lambda cell: remembered(cell) if type(cell) is str else convert(cell)
 
 
-def _convert(rows: list[reading.Row], name: str, convert: Callable[[Any], float]) -> list[float]:
+def _convert(rows: list[readers.Row], name: str, convert: Callable[[Any], float]) -> list[float]:
     values = []
     for row in rows:
         try:

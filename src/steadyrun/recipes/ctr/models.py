@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.errors import BadInput
 
 _LIMIT = 5  # standard deviations at which numbers are clipped

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from steadyrun.recipes.reading.settings import Layout
-from steadyrun.settings import setting
+from steadyrun.base.settings import setting
+from steadyrun.readers.settings import Layout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun import console
+from steadyrun import readers
+from steadyrun.base import console
 from steadyrun.errors import BadInput
-from steadyrun.recipes import optimizers, reading
+from steadyrun.recipes import optimizers
 from steadyrun.recipes.bundle import is_bundle, manifest, open_bundle
 from steadyrun.recipes.ctr import scoring
 from steadyrun.recipes.ctr.adagrad import TableAdagrad
@@ -31,7 +32,7 @@ _SAMPLE = 200_000  # rows from which the numbers' scales and the click rate are 
 
 def prepare(request: Request, settings: Train) -> Job:
     earlier, source = _source(request)
-    columns = choose_columns(reading.find_files(request.data)[0], settings, earlier)
+    columns = choose_columns(readers.find_files(request.data)[0], settings, earlier)
     console.say(columns.describe())
     rows = load_clicks(request.data, columns, settings)
     sets = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from steadyrun.recipes import reading
+from steadyrun import readers
 from steadyrun.recipes.bundle import open_bundle, read_manifest
 from steadyrun.recipes.ctr.clicks import load_clicks
 from steadyrun.recipes.ctr.columns import Columns, read_records
@@ -24,7 +24,7 @@ def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
 def predict(
     target: Target, data: tuple[str, ...], settings: Predict, device: torch.device
 ) -> Iterator[dict[str, Any]]:
-    paths = reading.find_files(data)
+    paths = readers.find_files(data)
     columns, model = _load(target)
     model.to(device)
     for path in paths:

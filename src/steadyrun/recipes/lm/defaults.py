@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import torch
 
+from steadyrun.models.causal import LanguageModel
 from steadyrun.recipes.job import Request
-from steadyrun.recipes.lm.model import LanguageModel
 from steadyrun.recipes.lm.settings import Train
 
 
@@ -40,7 +40,7 @@ _MOST_SCORINGS, _MOST_SAMPLINGS = 20, 10
 _FEWEST_SCORED, _ENOUGH_SCORED = 512, 1 << 18  # tokens
 _SHORTEST_SAMPLE, _LONGEST_SAMPLE = 16, 200
 # Work too small to be worth saving: any, and that on a set which the user chose.
-_TRIFLE, _TRIFLE_IF_ASKED = 1e10, 4e11
+NEGLIGIBLE_FLOPS, _TRIFLE_IF_ASKED = 1e10, 4e11
 
 _STOCK_RATES = {"sgd": (0.1, 0.01), "adafactor": (0.03, 0.002)}  # from scratch, and pretrained
 
@@ -144,7 +144,9 @@ def _scoring(request: Request, sizes: Sizes, steps: int, step_work: float) -> di
     if windows is None:
         # A run scores at least at its start and its end, and a longer one eight times or more.
         times = steps / every + 1 if isinstance(every, int) else _clamp(steps / 25, 2, 8)
-        trifle = (_TRIFLE_IF_ASKED if common.val or common.val_fraction else _TRIFLE) / work
+        trifle = (
+            _TRIFLE_IF_ASKED if common.val or common.val_fraction else NEGLIGIBLE_FLOPS
+        ) / work
         fewest = max(trifle, _FEWEST_SCORED / sizes.context, 1)
         windows = int(max(fewest, min(affordable / times, _ENOUGH_SCORED / sizes.context)))
     times = _clamp(affordable / min(windows, sizes.scored_windows) - 1, 1, _MOST_SCORINGS)
@@ -158,7 +160,7 @@ def _sampling(
     search_work = settings.samples * machine.searched_token * sizes.windows * sizes.context
     affordable = _SAMPLING * steps * step_work
     tokens = settings.sample_tokens or _clamp(
-        max(affordable / _clamp(steps / 50, 2, 4), _TRIFLE / 4) / token_work,
+        max(affordable / _clamp(steps / 50, 2, 4), NEGLIGIBLE_FLOPS / 4) / token_work,
         _SHORTEST_SAMPLE,
         _LONGEST_SAMPLE,
     )

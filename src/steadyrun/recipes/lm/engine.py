@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 import steadyrun as sr
+from steadyrun.base.settings import declarations, parse, pick
 from steadyrun.errors import BadInput
+from steadyrun.models.generation.sampling import Engine, Sampling
+from steadyrun.models.generation.stream import Stream, stream
+from steadyrun.models.generation.tiles import tile
+from steadyrun.models.gpt2 import GPT2
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import loading
-from steadyrun.recipes.lm.generation import Stream, stream
-from steadyrun.recipes.lm.gpt2 import GPT2
-from steadyrun.recipes.lm.sampling import Engine, Sampling
-from steadyrun.recipes.lm.tiles import tile
-from steadyrun.settings import declarations, parse, pick
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

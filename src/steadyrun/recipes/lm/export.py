@@ -6,14 +6,14 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from steadyrun.console import say, warn
+from steadyrun.base.console import say, warn
+from steadyrun.base.files import new_folder
 from steadyrun.errors import BadInput
-from steadyrun.files import new_folder
+from steadyrun.models import lora
+from steadyrun.models.gpt2 import GPT2
+from steadyrun.models.pretrained import Pretrained
 from steadyrun.recipes.job import Target
-from steadyrun.recipes.lm import lora
-from steadyrun.recipes.lm.gpt2 import GPT2
 from steadyrun.recipes.lm.loading import model_files, open_run, open_target, own_tokenizer
-from steadyrun.recipes.lm.pretrained import Pretrained
 
 _ONE_SHARD = 1 << 60  # bytes
 

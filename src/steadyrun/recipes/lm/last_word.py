@@ -6,26 +6,26 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from steadyrun import readers
 from steadyrun.errors import BadInput
-from steadyrun.recipes import reading
-from steadyrun.recipes.lm.loss import IGNORED
-from steadyrun.recipes.lm.model import LanguageModel
+from steadyrun.models.causal import LanguageModel
+from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.recipes.lm.prediction import Batch, Window, predict
 from steadyrun.recipes.lm.score_settings import Score
-from steadyrun.recipes.lm.tokenizer import Tokenizer
+from steadyrun.text.tokenizer import Tokenizer
 
 
 def read_passages(files: Iterable[Path], settings: Score) -> Iterator[tuple[str, str]]:
     """Where each passage is, and its text: the lines of plain text, or the records of a table."""
     for path in files:
-        if reading.kind(path) == "text":
-            lines = reading.read_lines(path, settings.encoding)
+        if readers.kind(path) == "text":
+            lines = readers.read_lines(path, settings.encoding)
             yield from ((f"{path}:{number}", line) for number, line in lines if line.strip())
             continue
-        table = reading.open_table(path, settings, [settings.text_column])
+        table = readers.open_table(path, settings, [settings.text_column])
         column = table.text_column(settings.text_column)
         for row in table:
-            if (text := reading.as_text(row.where, column, row.cells[column])).strip():
+            if (text := readers.as_text(row.where, column, row.cells[column])).strip():
                 yield row.where, text
 
 

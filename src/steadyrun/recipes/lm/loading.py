@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,17 +11,18 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun.console import warn
+from steadyrun.base.console import warn
 from steadyrun.errors import BadInput
+from steadyrun.models import lora as adapters
+from steadyrun.models.causal import LanguageModel
+from steadyrun.models.gpt2 import GPT2, Architecture, Unsupported
+from steadyrun.models.pretrained import Pretrained, full_name, open_model, tokenizer_files
+from steadyrun.models.resizing import Model, Shape, resize
+from steadyrun.models.wrapper import Wrapper
 from steadyrun.recipes.bundle import refuse_choice_of_weights
 from steadyrun.recipes.job import Target, load_target
-from steadyrun.recipes.lm import lora as adapters
-from steadyrun.recipes.lm.gpt2 import GPT2, Architecture, Unsupported
-from steadyrun.recipes.lm.model import LanguageModel
-from steadyrun.recipes.lm.pretrained import Pretrained, full_name, open_model, tokenizer_files
-from steadyrun.recipes.lm.resizing import Model, Shape, resize
-from steadyrun.recipes.lm.tokenizer import Tokenizer, tokenizer_from_files
-from steadyrun.recipes.lm.wrapper import Wrapper
+from steadyrun.text.source import CHAR, Source, covering_tokenizer
+from steadyrun.text.tokenizer import Tokenizer, tokenizer_from_files
 
 SCRATCH = "scratch"
 
@@ -120,6 +121,11 @@ def load_tokenizer(name: str) -> Tokenizer:
     """The tokenizer of anything that `load` takes, without reading its weights."""
     target = Target(name)
     return tokenizer_from_files(_assets(target) if target.is_run else tokenizer_files(name))
+
+
+def named_tokenizer(name: str, sources: Sequence[Source]) -> Tokenizer:
+    """The tokenizer of a model, or with `char` the one that covers `sources`."""
+    return covering_tokenizer(sources) if name == CHAR else load_tokenizer(name)
 
 
 def open_target(target: Target, *, trust_remote_code: bool, merge: bool = True) -> Pretrained:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from steadyrun.recipes.lm.loss import IGNORED
-from steadyrun.recipes.lm.model import LanguageModel
+from steadyrun.models.causal import LanguageModel
+from steadyrun.models.kernels.loss import IGNORED
 
 Window = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # tokens, and the token after each
 Batch = tuple[Tensor, Tensor]

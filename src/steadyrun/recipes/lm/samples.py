@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any, cast
 
 import steadyrun as sr
-from steadyrun import console, files, seeds
-from steadyrun.intervals import Interval
-from steadyrun.recipes.lm import generation
-from steadyrun.recipes.lm.copying import find_copied
-from steadyrun.recipes.lm.holdout import Text
-from steadyrun.recipes.lm.model import LanguageModel
-from steadyrun.recipes.lm.sampling import Sampling
-from steadyrun.recipes.lm.source import counted
-from steadyrun.recipes.lm.tokenizer import Tokenizer
+from steadyrun.base import console, files, seeds
+from steadyrun.base.intervals import Interval
+from steadyrun.models.causal import LanguageModel
+from steadyrun.models.generation import stream
+from steadyrun.models.generation.sampling import Sampling
+from steadyrun.text.copying import find_copied
+from steadyrun.text.holdout import Text
+from steadyrun.text.source import counted
+from steadyrun.text.tokenizer import Tokenizer
 
 _EXCERPT = 60  # characters
 
@@ -74,7 +74,7 @@ class Sampler:
     def _generate(self, run: sr.Run, model: LanguageModel, prompt: str) -> list[str]:
         sampling = replace(self._sampling, seed=seeds.key(run.config.seed, "sample", run.step) >> 1)
         texts = [""] * sampling.samples
-        for piece in generation.stream(model, self._tokenizer, prompt, sampling):
+        for piece in stream.stream(model, self._tokenizer, prompt, sampling):
             if run.stopping:
                 return []
             texts[piece.sample] += piece.text

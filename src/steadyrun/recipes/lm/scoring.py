@@ -8,19 +8,19 @@ import numpy as np
 from torch import Tensor
 
 import steadyrun as sr
-from steadyrun.console import say
+from steadyrun.base.console import say
 from steadyrun.errors import BadInput
+from steadyrun.models.causal import LanguageModel
+from steadyrun.models.generation.tiles import tile
+from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.recipes.job import Scoring, Target
 from steadyrun.recipes.lm.last_word import last_word_loss, last_word_window, read_passages
 from steadyrun.recipes.lm.loading import load
-from steadyrun.recipes.lm.loss import IGNORED
-from steadyrun.recipes.lm.model import LanguageModel
 from steadyrun.recipes.lm.prediction import Batch, Window, batch_size, pad, predict
 from steadyrun.recipes.lm.score_settings import LONGEST_USUAL_CONTEXT, Score
-from steadyrun.recipes.lm.source import Source, counted
-from steadyrun.recipes.lm.tiles import tile
-from steadyrun.recipes.lm.token_file import TokenFile
-from steadyrun.recipes.lm.tokenizer import Tokenizer
+from steadyrun.text.source import Source, counted
+from steadyrun.text.token_file import TokenFile
+from steadyrun.text.tokenizer import Tokenizer
 
 _BLOCK = 1 << 20  # tokens decoded at once
 

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from steadyrun.intervals import check_interval
+from steadyrun.base.intervals import check_interval
+from steadyrun.base.settings import setting
+from steadyrun.readers.settings import Reading
 from steadyrun.recipes.lm.score_settings import Score
-from steadyrun.recipes.reading.settings import Reading
-from steadyrun.settings import setting
 
 __all__ = ["DEFAULT_MODEL", "Score", "Train", "parse_shares"]
 

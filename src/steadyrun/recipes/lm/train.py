@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 
 import steadyrun as sr
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.errors import BadInput
-from steadyrun.recipes import hub
+from steadyrun.models import hub
+from steadyrun.models.causal import LanguageModel
+from steadyrun.models.generation.sampling import Sampling
+from steadyrun.models.kernels import matmul
+from steadyrun.models.pretrained import full_name
+from steadyrun.readers import kind
 from steadyrun.recipes.job import Job, Request
-from steadyrun.recipes.lm import defaults, kernels, loading
-from steadyrun.recipes.lm.corpus import ASSET, VAL, Corpus, Sources
-from steadyrun.recipes.lm.model import LanguageModel
-from steadyrun.recipes.lm.pretrained import full_name
+from steadyrun.recipes.lm import defaults, loading
+from steadyrun.recipes.lm.loading import named_tokenizer
 from steadyrun.recipes.lm.samples import Sampler
-from steadyrun.recipes.lm.sampling import Sampling
 from steadyrun.recipes.lm.settings import DEFAULT_MODEL, Train, parse_shares
-from steadyrun.recipes.lm.source import CHAR, Source, named_tokenizer
-from steadyrun.recipes.lm.tokenizer import Tokenizer
-from steadyrun.recipes.lm.vocabulary import Vocabulary
 from steadyrun.recipes.lm.windows import (
     Answers,
     Batch,
@@ -33,7 +32,10 @@ from steadyrun.recipes.lm.windows import (
     count_targets,
     windows_of,
 )
-from steadyrun.recipes.reading import kind
+from steadyrun.text.corpus import ASSET, VAL, Corpus, Sources
+from steadyrun.text.source import CHAR, Source
+from steadyrun.text.tokenizer import Tokenizer
+from steadyrun.text.vocabulary import Vocabulary
 
 _USUAL_POSITIONS = 1024  # few models have fewer
 
@@ -82,7 +84,7 @@ def prepare(request: Request, settings: Train) -> Job:
         identity=loaded.identity | identity,
         assets={ASSET: corpus.asset} | loaded.assets,
         hooks={"sample": sr.reporting(sampler)},
-        machine={"training kernel": kernels.training_kernel()},
+        machine={"training kernel": matmul.training_kernel()},
         freeze_names=loaded.freeze_names,
         save_frozen=loaded.save_frozen,
     )

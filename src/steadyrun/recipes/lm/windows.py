@@ -8,9 +8,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from steadyrun import files
-from steadyrun.recipes.lm.holdout import Text
-from steadyrun.recipes.lm.loss import IGNORED
+from steadyrun.base import files
+from steadyrun.models.kernels.loss import IGNORED
+from steadyrun.text.holdout import Text
 
 Example = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]
 Batch = tuple[Tensor, Tensor]

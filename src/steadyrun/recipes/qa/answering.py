@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import steadyrun as sr
 from steadyrun.errors import BadInput
-from steadyrun.recipes.encoders import Encoder, Head
+from steadyrun.models.encoders import Encoder, Head
 from steadyrun.recipes.qa.metrics import squad_scores
 from steadyrun.recipes.qa.questions import Question
 from steadyrun.recipes.qa.settings import Spans

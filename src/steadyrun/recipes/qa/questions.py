@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from steadyrun import readers
 from steadyrun.errors import BadInput
-from steadyrun.recipes import reading
 from steadyrun.recipes.qa.settings import Columns
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def read_questions(
 ) -> list[Question]:
     """All questions in `paths`. Their answers are read only if `answered`."""
     questions: list[Question] = []
-    for path in reading.find_files(paths):
+    for path in readers.find_files(paths):
         found = list(_read(path, settings, answered))
         if not found:
             raise BadInput(f"{path} holds no questions. Leave it out, or add some.")
@@ -56,13 +56,13 @@ def read_questions(
 
 def _read(path: Path, settings: Columns, answered: bool) -> Iterator[Question]:
     names = settings.text_column, settings.question_column, settings.answer_column
-    table = reading.open_table(path, settings, names)
+    table = readers.open_table(path, settings, names)
     if {"paragraphs", "qas"} & set(table.columns):
         return _from_articles(table, answered)
     return _from_rows(table, settings, answered)
 
 
-def _from_articles(table: reading.Table, answered: bool) -> Iterator[Question]:
+def _from_articles(table: readers.Table, answered: bool) -> Iterator[Question]:
     count = 0
     for article, row in enumerate(table, 1):
         place = f"{row.where}, article {article}"
@@ -81,7 +81,7 @@ def _from_articles(table: reading.Table, answered: bool) -> Iterator[Question]:
                 yield _question(name, where, text, passage, answers)
 
 
-def _from_rows(table: reading.Table, settings: Columns, answered: bool) -> Iterator[Question]:
+def _from_rows(table: readers.Table, settings: Columns, answered: bool) -> Iterator[Question]:
     passage = table.column(
         settings.text_column,
         usual=("context", "passage", "paragraph", "text"),

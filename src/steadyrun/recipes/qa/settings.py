@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from steadyrun.recipes.reading import Reading
-from steadyrun.settings import Settings, setting
+from steadyrun.base.settings import Settings, setting
+from steadyrun.readers import Reading
 
 
 @dataclass(frozen=True, kw_only=True)

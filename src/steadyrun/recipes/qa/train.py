@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import steadyrun as sr
-from steadyrun import console, seeds
+from steadyrun.base import console, seeds
 from steadyrun.errors import BadInput
+from steadyrun.models.encoders import Encoder, load_encoder, rebuild_encoder
 from steadyrun.recipes.bundle import manifest
-from steadyrun.recipes.encoders import Encoder, load_encoder, rebuild_encoder
 from steadyrun.recipes.job import Job, Request
 from steadyrun.recipes.qa.answering import HEAD, Answerer, Search
 from steadyrun.recipes.qa.questions import Question, read_questions

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from steadyrun import console
+from steadyrun.base import console
 from steadyrun.errors import BadInput
+from steadyrun.models.encoders import Encoder, load_encoder, rebuild_encoder
 from steadyrun.recipes.bundle import is_bundle, open_bundle, read_manifest, refuse_choice_of_weights
-from steadyrun.recipes.encoders import Encoder, load_encoder, rebuild_encoder
 from steadyrun.recipes.job import Scoring, Target
 from steadyrun.recipes.qa.answering import HEAD, Answerer, Search
 from steadyrun.recipes.qa.questions import read_questions

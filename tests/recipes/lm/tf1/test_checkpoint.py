@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from steadyrun.errors import BadInput
+from steadyrun.models.pretrained import open_model
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm.export import export
 from steadyrun.recipes.lm.loading import load, load_tokenizer
-from steadyrun.recipes.lm.pretrained import open_model
 from tests.recipes.lm.saved_models import (
     TOKENIZER,
     assert_same_logits,

@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.lm.pretrained import open_model
+from steadyrun.models.pretrained import open_model
 from tests.recipes.lm.saved_models import tiny_gpt2, write_files
 from tests.recipes.lm.tf1 import writer
 

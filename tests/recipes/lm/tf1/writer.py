@@ -6,7 +6,7 @@ import re
 import h5py
 import torch
 
-from steadyrun.recipes.lm.tf1.table import checksum
+from steadyrun.models.tf1.table import checksum
 from tests.recipes.lm.saved_models import TOKENIZER, write_files
 
 DTYPES = {torch.float32: 1, torch.int64: 9, torch.bfloat16: 14, torch.float16: 19}

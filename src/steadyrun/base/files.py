@@ -1,0 +1,264 @@
+"""Writes that survive a crash or a power cut, and JSON that shows when it was damaged."""
+
+import contextlib
+import errno
+import json
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import xxhash
+
+from steadyrun.base import console, heartbeat
+from steadyrun.errors import BadInput, Damaged
+
+T = TypeVar("T")
+Chunk = bytes | memoryview
+
+TEMPORARY = ".partial-"
+_LEFTOVER = re.compile(re.escape(TEMPORARY) + r"[0-9a-f]{9,}(-rank\d+)?")
+_BLOCK = 1 << 22
+_SMALL_WRITE = 1 << 16
+_LONGEST_WAIT = 2.0
+_READ_WAITS = (0.02, 0.1, 0.5, 2.0)
+
+_guards: dict[str, Callable[[], None]] = {}  # by the folder that they guard
+os.register_at_fork(after_in_child=_guards.clear)
+
+
+class Unreadable(Damaged):
+    """The disk will not give a file. It may well be whole, so it must not be set aside."""
+
+
+class Lost(Damaged, OSError):
+    """A folder was deleted, or is now another's. Unlike other failed writes, waiting is no cure."""
+
+
+@contextlib.contextmanager
+def guarded(folder: Path, check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` before each write under `folder`, from whatever thread or hook it comes."""
+    _guards[prefix := f"{folder}{os.sep}"] = check
+    try:
+        yield
+    finally:
+        _guards.pop(prefix, None)
+
+
+def write(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True) -> None:
+    """Replace `path` in one step: a reader sees the old file or the new one, never a part."""
+    _check_guards(path)
+    partial = path.with_name(TEMPORARY + secrets.token_hex(6))
+    try:
+        with _descriptor(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            for chunk in [content] if isinstance(content, bytes) else _joined(content):
+                _write_all(fd, chunk)
+            if durable:
+                os.fsync(fd)
+        partial.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise
+    if durable:
+        sync(path.parent)
+
+
+def write_at(path: Path, offset: int, content: bytes) -> int:
+    """Make `content` the end of `path` from `offset` on. Unlike appending, it is safe to retry.
+
+    Returns the new size, which is smaller than expected if somebody has cut the file short.
+    """
+    _check_guards(path)
+    with _descriptor(path, os.O_WRONLY | os.O_CREAT) as fd:
+        if (size := os.lseek(fd, 0, os.SEEK_END)) > offset:
+            os.ftruncate(fd, offset)
+            size = os.lseek(fd, offset, os.SEEK_SET)
+        _write_all(fd, content)
+    return size + len(content)
+
+
+def sync(path: Path) -> None:
+    """Put a file's contents, or a folder's names, on the disk."""
+    try:
+        with _descriptor(path, os.O_RDONLY) as fd:
+            os.fsync(fd)
+    except OSError as error:
+        # Some mounted drives cannot sync a folder, and the one above a run may be closed to us.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES) or not path.is_dir():
+            raise
+
+
+def make_folder(path: Path) -> None:
+    """Create `path` inside its parent. A missing parent is an error: its drive may be gone."""
+    _check_guards(path)
+    path.mkdir(exist_ok=True)
+    sync(path.parent)
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """What `write` and `new_folder` have begun in `folder`, and not finished."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return [path for path in paths if _LEFTOVER.fullmatch(path.name)]
+
+
+def expanded(name: str | os.PathLike[str]) -> Path:
+    """`~` means home, unless a file has that very name, as Office's `~$book.txt` does."""
+    return Path(name if os.path.lexists(name) else os.path.expanduser(name))  # noqa: PTH111
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or {*path.iterdir()} - {*leftovers(path)}):
+        raise BadInput(f"{path} already holds something. Name a new or empty folder.")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes `path` only if all goes well."""
+    check_unused(path)
+    path = path.resolve()
+    # A mount point cannot be replaced, and a shell would be left in a folder that is gone.
+    inside = path.is_mount() or path == Path.cwd()
+    partial = (path if inside else path.parent) / (TEMPORARY + secrets.token_hex(6))
+    try:
+        partial.mkdir(parents=True)
+    except OSError as error:
+        raise BadInput(f"Cannot create {path}: {error.strerror}. Name another folder.") from None
+    try:
+        yield partial
+        for weights in partial.rglob("*.safetensors"):  # its writer ignores the umask
+            weights.chmod(partial.stat().st_mode & 0o666)
+        for inner in (*partial.rglob("*"), partial):
+            sync(inner)
+        for whole in list(partial.iterdir()) if inside else [partial]:
+            whole.replace(path / whole.name if inside else path)
+        sync(partial.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def retry_write(action: Callable[[], T], what: str, give_up: Callable[[], bool] = bool) -> T:
+    """Call `action` until the disk takes it. `what` completes "Cannot ..."."""
+    wait, failed = 0.02, False
+    while True:
+        try:
+            result = action()
+        except OSError as error:
+            if isinstance(error, Lost) or give_up():
+                raise
+            if not failed:
+                console.warn(
+                    f"Cannot {what}: {error.strerror or error}. "
+                    "It is kept in memory; retrying until the disk is back.",
+                    any_rank=True,
+                )
+            failed = True
+            pause(wait)
+            wait = min(wait * 2, _LONGEST_WAIT)
+        else:
+            if failed:
+                console.say(f"The disk is back: managed to {what}.", any_rank=True)
+            return result
+
+
+def retry_read(read: Callable[[Path], T], path: Path) -> T:
+    """`read(path)`, tried for a few seconds. Raises `FileNotFoundError` or `Unreadable`."""
+    waits = iter(_READ_WAITS)
+    while True:
+        try:
+            return read(path)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            lasting = isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError)
+            if lasting or (wait := next(waits, None)) is None:
+                raise Unreadable(f"{path} cannot be read: {error.strerror or error}") from None
+            pause(wait)
+
+
+def pause(seconds: float) -> None:
+    """Sleep on purpose, so that a supervisor does not take it for a hang."""
+    until = time.monotonic() + seconds
+    while (left := until - time.monotonic()) > 0:
+        heartbeat.pulse()
+        time.sleep(min(left, 0.1))
+
+
+def checksum(content: Chunk) -> str:
+    return _digest([content])
+
+
+def file_checksum(path: Path) -> str:
+    return _digest(blocks(path))
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            heartbeat.pulse()
+            yield block
+
+
+def seal(record: dict[str, Any]) -> bytes:
+    """One line of JSON whose last member is a checksum of the bytes before it."""
+    body = json.dumps(record, allow_nan=False).encode()[:-1]
+    return body + _closing(body) + b"\n"
+
+
+def unseal(line: bytes) -> dict[str, Any]:
+    """The record in a sealed line. Raises `ValueError` if any byte of it has changed."""
+    line = line.removesuffix(b"\n")
+    body = line[: -len(_closing(b""))]
+    if body + _closing(body) != line:
+        raise ValueError("its checksum does not match")
+    record: dict[str, Any] = json.loads(body + b"}")
+    return record
+
+
+def _digest(chunks: Iterable[Chunk]) -> str:
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)  # which lets other threads run
+    return digest.hexdigest()
+
+
+def _check_guards(path: Path) -> None:
+    for prefix, check in list(_guards.items()):
+        if f"{path}{os.sep}".startswith(prefix):
+            check()
+
+
+def _closing(body: bytes) -> bytes:
+    return f', "checksum": "{xxhash.xxh3_64_hexdigest(body)}"}}'.encode()
+
+
+@contextlib.contextmanager
+def _descriptor(path: Path, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags, 0o666)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _joined(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Small chunks go together: on a mounted drive each write is a round trip."""
+    held = b""
+    for chunk in chunks:
+        if len(held) + len(chunk) > _SMALL_WRITE:
+            yield from (held, chunk)
+            held = b""
+        else:
+            held += chunk
+    yield held
+
+
+def _write_all(fd: int, chunk: Chunk) -> None:
+    view = memoryview(chunk)
+    while view:
+        view = view[os.write(fd, view[: 1 << 26]) :]
+        heartbeat.pulse()

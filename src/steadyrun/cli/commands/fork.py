@@ -1,0 +1,49 @@
+"""Branch a run at a checkpoint. Any flag of `train` changes a setting of the branch."""
+
+import argparse
+
+import steadyrun as sr
+from steadyrun.base import console, settings
+from steadyrun.cli import choices, flags
+from steadyrun.config import Config
+from steadyrun.control.changes import LIVE
+from steadyrun.errors import BadInput
+from steadyrun.store.folder import Folder
+
+_FIXED = ("optimizer", "freeze", "model", "layers", "heads", "width", "positions", "lora")
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    parser.usage = "%(prog)s RUN NEW [--step N] [flags of train]"
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("new", metavar="NEW", help="a new or empty folder")
+    parser.add_argument("--step", type=int, metavar="N", help="the checkpoint; else the newest")
+    flags.add_json(parser)
+    if recipe := sr.read_settings(flags.first(parser, words, "the run")).get("recipe"):
+        choices.add_flags(parser, str(recipe))
+    return flags.parse_all(parser, words, recipe=recipe)
+
+
+def execute(args: argparse.Namespace) -> None:
+    given = choices.given(args, args.recipe) if args.recipe else {}
+    if args.recipe:
+        before = sr.read_settings(args.run)
+        settings.pick(Config, choices.merge(args, args.recipe, before))
+        recorded = choices.merge(argparse.Namespace(config=None), args.recipe, before)
+        if fixed := [
+            name for name in _FIXED if name in given and given[name] != recorded.get(name)
+        ]:
+            raise BadInput(
+                f"A branch keeps its model and optimizer, so --{fixed[0]} cannot change. "
+                f"Begin a new run with --init-from {args.run} instead."
+            )
+    # Sent as a `set` too, so that a flag wins over a live change even if it repeats an older flag.
+    live = {name: value for name, value in given.items() if name in LIVE and value != "auto"}
+    step = sr.fork(args.run, args.new, step=args.step, **live)
+    if given:
+        chosen = choices.merge(args, args.recipe, sr.read_settings(args.new))
+        Folder(args.new).write_settings({"recipe": args.recipe, **choices.recordable(chosen)})
+    how = f"`steadyrun resume {args.new}`" if args.recipe else "Its script, given that folder,"
+    console.say(f"{args.new} branches off {args.run} at step {step}. {how} trains it.")
+    if args.json:
+        flags.print_json({"step": step})

@@ -1,0 +1,23 @@
+"""Carry a run on with the settings that it recorded. Any flag of `train` changes one."""
+
+import argparse
+
+from steadyrun.cli import choices, flags
+from steadyrun.cli.commands import train
+from steadyrun.store.folder import Folder
+
+execute = train.execute
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    parser.usage = "%(prog)s RUN [flags]"
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    run = flags.first(parser, words, "the run")
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    early.add_argument("--mirror", nargs="?")
+    if url := early.parse_known_args(words)[0].mirror:
+        Folder(run).check_usable()
+        train.fetch(Folder(run), url)
+    recipe = choices.recipe_of(run)
+    train.add_flags(parser, recipe)
+    return flags.parse_all(parser, words, recipe=recipe)

@@ -1,0 +1,70 @@
+"""Say how runs are doing: state, progress, time left, best score, last save, pending commands."""
+
+import argparse
+import time
+from dataclasses import asdict
+
+from steadyrun.base import console
+from steadyrun.cli import flags
+from steadyrun.control.status import Status, status
+
+_ABSENT = "-"
+_LONG = ("note", "pending")  # too long for a column
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+")
+    flags.add_json(parser)
+
+
+def execute(args: argparse.Namespace) -> None:
+    found = [(run, status(run)) for run in args.runs]
+    if args.json:
+        records = [{"run": run, **asdict(current)} for run, current in found]
+        flags.print_json(records if len(records) > 1 else records[0])
+        return
+    facts = [_facts(run, current) for run, current in found]
+    print("\n".join(_table(facts) if len(facts) > 1 else _list(facts[0])))
+
+
+def _facts(run: str, current: Status) -> dict[str, str]:
+    best, saved, left = current.best, current.saved, current.seconds_left
+    step = f"{current.step:,}"
+    if current.steps:
+        step += f" of {current.steps:,} ({100 * current.step // current.steps}%)"
+    facts = {
+        "run": run,
+        "state": current.state,
+        "step": step,
+        "loss": _number(current.loss),
+        "lr": _number(current.lr),
+        "time left": left is not None and current.alive and console.duration(left),
+        "best": best and f"{best['metric']} {_number(best['score'])} at step {best['step']:,}",
+        "last save": saved and f"step {saved['step']:,}, {_ago(saved['time'])}",
+        "note": current.message,
+        "pending": "; ".join(current.pending),
+    }
+    # Even in a pipe, which often ends on a terminal; --json has the exact text.
+    return {
+        name: console.printable(text).replace("\n", "\\n") for name, text in facts.items() if text
+    }
+
+
+def _list(facts: dict[str, str]) -> list[str]:
+    return [f"{name:<10} {text}" for name, text in facts.items()]
+
+
+def _table(runs: list[dict[str, str]]) -> list[str]:
+    names = ("run", "state", "step", "loss", "lr", "time left", "best", "last save")
+    rows = [names, *([facts.get(name, _ABSENT) for name in names] for facts in runs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return lines + [f"{f['run']}: {name}: {f[name]}" for f in runs for name in _LONG if name in f]
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.5g}"
+
+
+def _ago(moment: float) -> str:
+    return f"{console.duration(max(time.time() - moment, 0))} ago"

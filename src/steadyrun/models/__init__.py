@@ -1,0 +1,1 @@
+"""Language models and encoders: where they come from, and how they compute."""

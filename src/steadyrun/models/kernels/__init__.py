@@ -1,0 +1,1 @@
+"""Faster forms of the operations that training spends its time in."""

@@ -1,0 +1,132 @@
+"""The output layer and the cross-entropy together, a chunk of tokens at a time.
+
+The logits are by far the largest tensor of a training step. Their gradient is known as soon as
+they are, so each chunk is turned into gradients for the hidden states and the head, and dropped.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from steadyrun.models.kernels.matmul import Function, is_eager_on_cpu, keep_freed_memory, linear
+
+IGNORED = -100
+_CPU_LOGITS = 1 << 25  # in a chunk
+_ACCELERATOR_LOGITS = 1 << 27
+# On the CPU the vocabulary is cut into parts too: small blocks of memory stay in the cache and
+# are used again, where a large one comes fresh from the system, a page fault at a time.
+_CPU_PART = 2048
+
+
+def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """The mean loss of the logits `hidden @ head.T` over the targets that count; 0 if none does."""
+    if is_eager_on_cpu(hidden):
+        keep_freed_memory()
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+    loss: Tensor = _CrossEntropy.apply(
+        hidden.flatten(0, -2), head, targets.flatten(), dtype, torch.is_grad_enabled()
+    )
+    return loss
+
+
+def tied_lookup(tokens: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens' rows of `matrix`, and the matrix itself to give to `cross_entropy` as its head.
+
+    The rows' gradients are added into the head's, so that a second matrix, nearly all zeros, is
+    never built. For the CPU, where the order of those additions is fixed.
+    """
+    both: tuple[Tensor, Tensor] = _TiedLookup.apply(tokens, matrix)
+    return both
+
+
+class _TiedLookup(Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(tokens)
+        return F.embedding(tokens, matrix), matrix.view_as(matrix)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, for_rows: Tensor, for_head: Tensor) -> tuple[None, Tensor]:
+        (tokens,) = ctx.saved_tensors
+        return None, for_head.index_add_(0, tokens.flatten(), for_rows.flatten(0, -2))
+
+
+class _CrossEntropy(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, learning: bool
+    ) -> Tensor:
+        ctx.dtype, ctx.needs = dtype, [learning and need for need in ctx.needs_input_grad[:2]]
+        ctx.count = (targets != IGNORED).sum().clamp(min=1)
+        ctx.sums = _Sums(hidden, head, targets, dtype, ctx.needs)
+        ctx.save_for_backward(hidden, head, targets)
+        mean: Tensor = ctx.sums.loss / ctx.count
+        return mean
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # The sums are given away, to save a copy; a second backward pass makes them again.
+        hidden, head, targets = ctx.saved_tensors
+        sums, ctx.sums = ctx.sums or _Sums(hidden, head, targets, ctx.dtype, ctx.needs), None
+        # Only now, in fp32, come the division and fp16's loss scale, so nothing underflowed.
+        scale = grad / ctx.count
+        grads = [None if g is None else g.mul_(scale) for g in (sums.for_hidden, sums.for_head)]
+        return *grads, None, None, None
+
+
+class _Sums:
+    """The loss summed over the tokens, and those of its two gradients that are needed."""
+
+    def __init__(
+        self, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, needs: list[bool]
+    ) -> None:
+        exact = torch.promote_types(dtype, torch.float32)
+        self.loss = hidden.new_zeros((), dtype=exact)
+        self.for_hidden = torch.zeros_like(hidden, dtype=exact) if needs[0] else None
+        self.for_head = torch.zeros_like(head, dtype=exact) if needs[1] else None
+        most = _CPU_LOGITS if hidden.is_cpu else _ACCELERATOR_LOGITS
+        chunks = max(1, math.ceil(len(hidden) * len(head) / most))
+        size = max(1, math.ceil(len(hidden) / chunks))
+        with torch.autocast(hidden.device.type, enabled=False):
+            parts = head.to(dtype).split(_CPU_PART if hidden.is_cpu else len(head))
+            for start in range(0, len(hidden), size):
+                rows = slice(start, start + size)
+                self._add(rows, hidden[rows].to(dtype), parts, targets[rows, None])
+
+    def _add(self, rows: slice, hidden: Tensor, parts: Sequence[Tensor], targets: Tensor) -> None:
+        spans = [slice(n * len(parts[0]), (n + 1) * len(parts[0])) for n in range(len(parts))]
+        places = [_find(targets, s.start, len(part)) for s, part in zip(spans, parts, strict=True)]
+        scores = [linear(hidden, part).to(self.loss.dtype) for part in parts]
+        top = torch.stack([part.amax(-1, keepdim=True) for part in scores]).amax(0)
+        picked, total = torch.zeros_like(top), torch.zeros_like(top)
+        for score, (column, is_here) in zip(scores, places, strict=True):
+            picked += score.sub_(top).gather(-1, column) * is_here
+            total += score.exp_().sum(-1, keepdim=True)
+        counts = targets != IGNORED
+        self.loss += ((total.log() - picked) * counts).sum()
+        if self.for_hidden is None and self.for_head is None:
+            return
+
+        share = counts / total
+        for span, part, score, (column, is_here) in zip(spans, parts, scores, places, strict=True):
+            errors = score.mul_(share)
+            errors.scatter_(-1, column, errors.gather(-1, column) - is_here.to(errors.dtype))
+            errors = errors.to(hidden.dtype)
+            if self.for_hidden is not None:
+                self.for_hidden[rows] += linear(errors, part.T)
+            if self.for_head is not None:
+                self.for_head[span] += linear(errors.T, hidden.T)
+
+
+def _find(targets: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
+    """Each target's column in a part of the vocabulary, and whether it is in that part at all."""
+    column = (targets - first).clamp(0, count - 1)
+    return column, column == targets - first

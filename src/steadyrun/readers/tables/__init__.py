@@ -1,0 +1,1 @@
+"""Rows with named cells, from delimited text, JSON or Parquet."""

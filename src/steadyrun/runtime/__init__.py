@@ -1,0 +1,1 @@
+"""Devices, ranks, and how the ranks share a model."""

@@ -1,0 +1,86 @@
+"""Every private name of torch that steadyrun uses. Each has a test that fails if torch moves it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+# One call for a whole list of tensors.
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+LossModule = nn.modules.loss._Loss
+
+
+@contextlib.contextmanager
+def deterministic(*, warn_only: bool) -> Iterator[None]:
+    """The public switch would import the whole compiler, and fill every new tensor with NaN."""
+    fill = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_algorithms(True, warn_only=warn_only)
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_fill_uninitialized_memory(fill)
+        torch._C._set_deterministic_algorithms(False)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that may be sharded. It shares the memory."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values as they are stored. The public methods demand a coalesced tensor."""
+    return tensor._indices(), tensor._values()
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def uncompiled(model: object) -> nn.Module | None:
+    """The module inside a wrapper that `torch.compile` made."""
+    inner = getattr(model, "_orig_mod", None)
+    return inner if isinstance(inner, nn.Module) else None
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def stop_workers(iterator: Any) -> None:
+    """End the processes behind a DataLoader's iterator, if it has any."""
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def broadcast_together(tensors: list[Tensor], bucket_bytes: int) -> None:
+    """From rank 0, in as few exchanges as the buckets allow."""
+    dist._broadcast_coalesced(dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[attr-defined, arg-type]
+
+
+def hide_from_ddp(model: nn.Module, names: list[str]) -> None:
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+
+
+def onednn_linear() -> Any:
+    """oneDNN's matrix product, or None if this build lacks it."""
+    return getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+
+
+def int8_embedding_bag() -> Any:
+    """The weighted sum of rows of 8-bit numbers, or None if this build lacks it."""
+    operator = getattr(torch.ops.quantized, "embedding_bag_byte_rowwise_offsets", None)
+    return operator and operator.default

@@ -1,0 +1,1 @@
+"""What surrounds any training loop: the lock, resuming, saving, steering and logging."""

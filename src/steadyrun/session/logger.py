@@ -1,0 +1,154 @@
+"""Each step's row of metrics, on its way to `metrics.jsonl`, TensorBoard and the terminal."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from steadyrun.base import files, intervals
+from steadyrun.errors import BadInput
+from steadyrun.session.display import Display, Readout
+from steadyrun.step.state import TrainState
+from steadyrun.store import metrics
+from steadyrun.store.folder import Folder
+from steadyrun.store.tensorboard import TensorBoardWriter
+
+_WINDOW = 50  # steps that the rates are taken over
+_SMOOTHING = 0.95
+RESERVED = frozenset({"step", "loss", "lr", "skipped", "grad_norm", "examples"})
+
+
+class Logger:
+    def __init__(self, state: TrainState, folder: Folder, *, writes: bool) -> None:
+        self.display = Display(self.readout)
+        self.longest_step = 0.0
+        self._state, self._folder, self._writes = state, folder, writes
+        self._outputs: tuple[metrics.MetricsFile, TensorBoardWriter] | None = None
+        self._timer = intervals.Timer()
+        self._window: deque[tuple[float, int, float, str | None]] = deque(maxlen=_WINDOW)
+        self._spent: Counter[str] = Counter()  # seconds since the last row, and steps
+        self._clocked: dict[str, float] = {}
+        self._smoothed = self._smoothed_weight = 0.0
+        self._written = True
+
+    def open(self) -> None:
+        """Cut the curves back to the step that the run stands at."""
+        folder, progress = self._folder, self._state.progress
+        self._written, self._clocked = True, {}
+        last = progress.row if progress.row_wanted else {}
+
+        def open_outputs() -> None:
+            curve = metrics.MetricsFile(folder, progress.step, last)
+            curve.sync()
+            self._outputs = curve, TensorBoardWriter(folder, progress.step)
+
+        if self._writes:
+            files.retry_write(open_outputs, f"write {folder.metrics}")
+
+    def timing(self, part: str) -> "_Stopwatch":
+        return _Stopwatch(self._spent, part)
+
+    def record(
+        self,
+        row: Mapping[str, Any],
+        seconds: float,
+        *,
+        examples: int = 0,
+        count: float = 0,
+        unit: str | None = None,
+        carried: Mapping[str, float] | None = None,
+    ) -> None:
+        """Begin the row of a new step, which took `count` of `unit` in `examples`.
+
+        `carried` values stay in the following rows until one is written.
+        """
+        self.flush()
+        progress, interval, step = self._state.progress, self._state.config.log_every, row["step"]
+        if progress.row_wanted:
+            progress.unlogged.clear()
+        if carried:
+            progress.unlogged |= metrics.finite(carried)
+        progress.row, self._clocked = metrics.finite(row) | progress.unlogged, {}
+        if (loss := progress.row.get("loss")) is not None:
+            self._smoothed = _SMOOTHING * self._smoothed + loss
+            self._smoothed_weight = _SMOOTHING * self._smoothed_weight + 1
+        progress.row_wanted = bool(
+            row.get("skipped")
+            or intervals.on_step(interval, step)
+            or (step == self._state.plan.total and interval != "never")
+            or self._timer.passed(interval)
+        )
+        progress.seconds += seconds
+        self._written = False
+        self._spent["steps"] += 1
+        self.longest_step = max(self.longest_step * _SMOOTHING, seconds)
+        self._window.append((seconds, examples, count, unit))
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        """Put more into this step's row, which is then written whatever the interval."""
+        progress = self._state.progress
+        if taken := sorted(RESERVED & values.keys()):
+            raise BadInput(f"The run logs {taken[0]!r} itself. Log yours under another name.")
+        try:
+            with torch.no_grad():
+                numbers = {str(name): float(value) for name, value in values.items()}
+        except (TypeError, ValueError, RuntimeError):
+            raise BadInput(f"Expected a dict of single numbers to log, not {values!r}.") from None
+        progress.row = {"step": progress.step, **progress.row, **metrics.finite(numbers)}
+        progress.row_wanted, self._written = True, False
+
+    def flush(self) -> None:
+        progress = self._state.progress
+        if self._written or not progress.row_wanted:
+            return
+        self._written = True
+        self._timer.restart()
+        if self._spent["steps"] and not self._clocked:
+            steps = self._spent["steps"]
+            split = {
+                f"time/{part}": self._spent[part] / steps for part in ("data", "compute", "save")
+            }
+            self._clocked = {k: float(f"{v:.4g}") for k, v in (self._rates() | split).items()}
+            self._spent.clear()
+        progress.row |= self._clocked
+        for output in self._outputs or ():
+            output.write(progress.row)
+
+    def sync(self) -> None:
+        """Called before each commit, so that a checkpoint's rows are never lost without it."""
+        for output in self._outputs or ():
+            output.sync()
+
+    def readout(self) -> Readout:
+        """For the display and the status. Safe to call from another thread."""
+        progress, plan, rates = self._state.progress, self._state.plan, self._rates()
+        left = None
+        row = progress.row
+        step = row.get("step", 0)  # `progress.step` runs ahead while an update is under way
+        if plan.total is not None and rates:
+            left = max(plan.total - step, 0) / rates["steps_per_s"]
+        smoothed = self._smoothed / self._smoothed_weight if self._smoothed_weight else None
+        return Readout(step, plan.total, row.get("loss"), smoothed, row.get("lr"), rates, left)
+
+    def _rates(self) -> dict[str, float]:
+        window = list(self._window)
+        if not (seconds := sum(entry[0] for entry in window)):
+            return {}
+        totals = {"steps": float(len(window)), "examples": sum(entry[1] for entry in window)}
+        for unit in {entry[3] for entry in window}:
+            if unit:
+                totals[unit] = sum(entry[2] for entry in window if entry[3] == unit)
+        return {f"{unit}_per_s": total / seconds for unit, total in totals.items()}
+
+
+class _Stopwatch:
+    def __init__(self, spent: Any, part: str) -> None:
+        self._spent, self._part = spent, part
+
+    def __enter__(self) -> None:
+        self._began = time.perf_counter()
+
+    def __exit__(self, *exception: object) -> None:
+        self._spent[self._part] += time.perf_counter() - self._began

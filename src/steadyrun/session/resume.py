@@ -1,0 +1,157 @@
+"""Open a run folder: begin a run, or check that this is the same run and carry it on."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from steadyrun.base import console, files
+from steadyrun.control.inbox import Answer, Inbox
+from steadyrun.control.journal import Journal
+from steadyrun.errors import BadInput, Damaged
+from steadyrun.restore import recovery
+from steadyrun.runtime.world import World
+from steadyrun.session import identity
+from steadyrun.store.folder import Folder, new_id
+
+_SENDING_SECONDS = 60
+
+
+class Resume:
+    """What a start finds in the folder. `menders` fetch good copies of damaged files."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        journal: Journal,
+        world: World,
+        menders: Sequence[Callable[[Folder], object]] = (),
+    ) -> None:
+        self._folder, self._journal, self._world, self._menders = folder, journal, world, menders
+        self._opened = time.time_ns()
+        self.read()
+        self.previous = journal.last("start")
+        # Such a run has nothing to lose, and mending the script often changes its model.
+        self.false_start = recovery.failed_before_first_step(journal) and all(
+            manifest.step == 0 for manifest in self.found.catalog.manifests.values()
+        )
+
+    @property
+    def has_begun(self) -> bool:
+        return self.found.manifest is not None and not self.false_start
+
+    def read(self) -> None:
+        folder, journal, world = self._folder, self._journal, self._world
+        journal.take_over(world.on_chief(lambda: Journal(folder)), writes=world.is_chief)
+        self.found = self._recover()
+        if journal.torn:
+            console.warn(
+                f"The last line of {folder.journal} is torn or damaged, and is passed over."
+            )
+        if self.found.manifest and not journal.entries:
+            console.warn(
+                f"{folder.journal} is missing or empty. Changes sent after step "
+                f"{self.found.manifest.step} are lost, and this start cannot be checked against "
+                "the last."
+            )
+
+    def check(self, now: dict[str, Any], misfit: str | None, *, warm_start: bool = False) -> None:
+        """Refuse another run's folder, and clear one whose run failed before its first step.
+
+        `now` is this start's identity. `misfit` says why the checkpoint does not fit the model.
+        """
+        changed = _differences(self._journal, now, misfit) if self.found.manifest else []
+        if changed and not self.false_start:
+            raise BadInput(
+                f"{self._folder} holds another run: {'; '.join(changed)}. To carry it on, start it "
+                "as before. To begin a new run, name another folder or delete this one. In "
+                "another, --init-from (init_from= in a script) takes this one's weights, and "
+                "`steadyrun fork` its whole state."
+            )
+        half_cleared = self._journal.last("began") and not self.found.manifest
+        if changed or half_cleared or (self.false_start and warm_start):
+            self._world.on_chief(lambda: _clear(self._folder))
+            self.read()
+            self.previous = None
+
+    def describe(self, assets: Mapping[str, bytes], settings: Mapping[str, Any]) -> str:
+        """Write the marker, assets and settings, mending them if need be. Returns the run's id."""
+        folder, named = self._folder, self._journal.last("start", "fork", "replay")
+        run_id: str = named["run"] if named else new_id()
+        try:
+            run_id = folder.read_marker()["id"]
+        except Damaged as damage:
+            if named:
+                console.warn(f"{damage}. Writing it again.")
+
+        def write() -> None:
+            folder.describe(assets, run_id)
+            folder.write_settings(settings)
+
+        files.retry_write(write, f"write to {folder}")
+        return run_id
+
+    def tidy(self) -> None:
+        """Clear away what earlier trainers left in the folder."""
+        folder, journal = self._folder, self._journal
+        files.retry_write(lambda: _tidy_inbox(folder, journal, self._opened), "clear the inbox")
+        files.retry_write(lambda: _remove_leftovers(folder), "clear away unfinished files")
+
+    def _recover(self) -> recovery.Recovery:
+        """Damaged files are fetched first, because going back would prune the mirror's copies."""
+        folder, journal, world = self._folder, self._journal, self._world
+        if self._menders:
+            with contextlib.suppress(Damaged):
+                if not (found := recovery.recover(folder, journal, world)).damage:
+                    return found
+            world.on_chief(lambda: [mend(folder) for mend in self._menders])
+        return recovery.recover(folder, journal, world)
+
+
+def _differences(journal: Journal, now: dict[str, Any], misfit: str | None) -> list[str]:
+    previous, last = journal.last("start"), journal.last("start", "fork")
+    was = previous["identity"] if previous else {}
+    if last is not previous:  # a branch may try other things, as long as its state still fits
+        was = {name: was[name] for name in ("tasks", "optimizer", identity.FROZEN) if name in was}
+    return identity.differences(was, now) + ([f"in the model, {misfit}"] if misfit else [])
+
+
+def _clear(folder: Folder) -> None:
+    target = folder.aside / "false-start"
+    shutil.rmtree(target, ignore_errors=True)
+
+    def move() -> None:
+        files.make_folder(folder.aside)
+        files.make_folder(target)
+        # The journal last: until then it says that the checkpoints are not needed.
+        for path in (folder.checkpoints, folder.metrics, folder.tensorboard, folder.journal):
+            if path.exists():
+                path.replace(target / path.name)
+            files.sync(folder.path)
+
+    files.retry_write(move, "clear a false start")
+
+
+def _tidy_inbox(folder: Folder, journal: Journal, opened: int) -> None:
+    """Answer what the last trainer took but did not answer; refuse what was meant for it."""
+    inbox, taken = Inbox(folder), {entry.get("id"): entry for entry in journal.entries}
+    inbox.tidy()
+    for command in inbox.waiting():
+        if command.id in taken:
+            inbox.answer(command, Answer(taken[command.id]["step"]))
+        elif command.name != "set" and int(command.id.partition("-")[0]) < opened:
+            inbox.answer(command, Answer(None, "The trainer ended before it took this.", True))
+
+
+def _remove_leftovers(folder: Folder) -> None:
+    """What killed trainers were writing. Senders and exports may be at work, and are left alone."""
+    for path in files.leftovers(folder.aside):
+        shutil.rmtree(path, ignore_errors=True)
+    for inner in (folder.path, folder.aside, folder.assets, folder.evals, folder.path / "samples"):
+        for path in filter(Path.is_file, files.leftovers(inner)):
+            path.unlink(missing_ok=True)
+    for path in files.leftovers(folder.inbox):
+        if time.time() - path.stat().st_mtime > _SENDING_SECONDS:
+            path.unlink(missing_ok=True)

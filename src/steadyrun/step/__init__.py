@@ -1,0 +1,1 @@
+"""One training step: its data, its update, and the state that it changes."""

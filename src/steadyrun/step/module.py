@@ -1,0 +1,193 @@
+"""The model with all that trains it, and how that goes into a checkpoint and comes back."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from steadyrun.base import console
+from steadyrun.config import Config
+from steadyrun.restore.weights import read_merged
+from steadyrun.runtime.parallel import distribute
+from steadyrun.runtime.tensors import as_shard, local_rows
+from steadyrun.runtime.torch_private import local
+from steadyrun.runtime.world import World
+from steadyrun.step.ema import EMA
+from steadyrun.step.evaluator import in_eval_mode
+from steadyrun.step.feed import Feed
+from steadyrun.step.optimizers import Optimizers, parameters_of
+from steadyrun.step.update import Buffers, Updater
+from steadyrun.store import tree
+from steadyrun.store.manifest import group_of
+from steadyrun.store.reader import Reader
+from steadyrun.store.snapshot import Shard
+
+
+class TrainModule:
+    """`extras` have `state_dict` and `load_state_dict`, and are saved beside the model by name."""
+
+    def __init__(
+        self, model: nn.Module, world: World, extras: Mapping[str, Any], *, save_frozen: bool
+    ) -> None:
+        self.model, self.ema = model, EMA(model)
+        self._world, self._extras, self._save_frozen = world, extras, save_frozen
+
+    def place(self, optimizer: Any, config: Config) -> None:
+        """Put the model on its devices, and make the optimizers."""
+        if not self.model.training:  # else parts that the user put in eval mode stay so
+            self.model.train()
+        self.parallel = distribute(self.model, config, self._world)
+        self.optimizers = Optimizers(optimizer, self.model)
+
+    def make_updater(
+        self,
+        feed: Feed,
+        config: Config,
+        changing: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        kind = Updater
+        if self._world.device.type == "xla":
+            from steadyrun.step.xla import MaskedUpdater as kind
+        self.updater = kind(self.parallel, self.optimizers, self.ema, feed, config, changing)
+
+    def configure(self, config: Config) -> None:
+        self.ema.follow(config.ema)
+
+    @contextlib.contextmanager
+    def scoring_weights(self) -> Iterator[None]:
+        """The model as it is scored and sampled. Nothing done inside reaches training."""
+        buffers = Buffers(self.model)
+        buffers.remember()
+        try:
+            with in_eval_mode(self.model), self.ema.swapped_in(), self.parallel.agreed():
+                yield
+        finally:
+            buffers.restore()
+
+    def non_finite(self) -> set[int]:
+        """The numbers of the trained parameters that hold a NaN or an infinity."""
+        parts = [local(parameter).detach() for parameter in self.optimizers.parameters]
+        sums = torch.stack([part.sum(dtype=torch.float32) for part in parts]).tolist()
+        doubtful = (number for number, total in enumerate(sums) if not math.isfinite(total))
+        return {number for number in doubtful if not parts[number].isfinite().all()}
+
+    def planned_bytes(self, config: Config, total: int, *, with_best: bool) -> int:
+        """The size of all checkpoints, for an optimizer that keeps two numbers per parameter."""
+        parameters = list(self.model.parameters())
+        trained = sum(p.numel() * p.element_size() for p in parameters if p.requires_grad)
+        frozen = sum(p.numel() * p.element_size() for p in parameters if not p.requires_grad)
+        weights = 2 * trained if config.ema else trained
+        count = config.keep + 1  # one is being written
+        count += 1 if total > config.anchor_every else 0
+        count += total // config.keep_every if isinstance(config.keep_every, int) else 0
+        first = trained + frozen if self._save_frozen else trained
+        return first + count * (weights + 2 * trained) + (weights if with_best else 0)
+
+    def capture(self, *, whole: bool) -> tuple[dict[str, Any], dict[str, Shard]]:
+        """The state as JSON, and the shards that this rank writes. Weights alone unless `whole`."""
+        world, model, own = self._world, self.model, self.parallel.own_weights
+        groups = {"model": model.state_dict(), "ema": self.ema.tensors}
+        if whole:
+            groups["optimizer"] = self.optimizers.state_dict()
+        suffix = f"@{world.rank}" if own and world.rank else ""
+        tensors: dict[str, torch.Tensor] = {}
+        state = {name: tree.split(group, name + suffix, tensors) for name, group in groups.items()}
+        replicas = world.gather(state)[1:] if own else []
+        state |= {"replicas": replicas, "aliases": _aliases(model)}
+        if whole:
+            extras = {name: extra.state_dict() for name, extra in self._extras.items()}
+            state["state"] = tree.split(extras, "state", tensors)
+            state["loop"] = {  # a hook may have changed these
+                "frozen": frozen_names(model),
+                "eval_mode": [name for name, part in model.named_modules() if not part.training],
+            }
+        return state, self._shards(tensors)
+
+    def restore(self, reader: Reader) -> None:
+        state, model, world = reader.manifest.state, self.model, self._world
+        same_replicas = self.parallel.own_weights and len(state["replicas"]) == world.size - 1
+        mine = state["replicas"][world.rank - 1] if same_replicas and world.rank else state
+        sharded = self._sharded()
+
+        def read(name: str) -> Any:
+            stored = reader.manifest.tensors[name]
+            if stored.external:
+                return None
+            like = sharded.get(name) if name in sharded else sharded.get(name.rpartition("/")[0])
+            like = like if like is not None and tuple(like.shape) == stored.shape else None
+            rows = None if like is None else local_rows(like)
+            tensor = reader.read(name, rows) if same_replicas else read_merged(reader, name, rows)
+            if like is not None:
+                return as_shard(tensor, like)
+            return tensor if group_of(name) == "model" else tensor.clone()  # a model copies it
+
+        weights = tree.join(mine["model"], read)
+        _fit_buffers(model, weights)
+        model.load_state_dict({k: v for k, v in weights.items() if v is not None}, strict=False)
+        means = tree.join(mine["ema"], read)
+        self.ema.tensors = {name: mean.to(world.device) for name, mean in means.items()}
+        self.optimizers.load_state_dict(tree.join(mine["optimizer"], read))
+
+        saved = tree.join(state["state"], read)
+        for name in saved.keys() & self._extras.keys():
+            self._extras[name].load_state_dict(saved[name])
+        for name in sorted(saved.keys() - self._extras.keys()):
+            console.warn(f"The checkpoint has state for {name}, which this start lacks.")
+
+        frozen, eval_mode = set(state["loop"]["frozen"]), set(state["loop"]["eval_mode"])
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name not in frozen)
+        for name, part in model.named_modules():
+            part.training = name not in eval_mode
+
+    def _shards(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Shard]:
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        shards = {}
+        for name, tensor in tensors.items():
+            group, part = group_of(name), local(tensor)
+            is_replica = self.parallel.own_weights and group != "state"
+            if self._world.is_chief or part is not tensor or is_replica:
+                parameter = parameters.get(name.partition("/")[2]) if group == "model" else None
+                frozen = parameter is not None and not parameter.requires_grad
+                shards[name] = Shard(
+                    part,
+                    local_rows(tensor).start,
+                    tuple(tensor.shape),
+                    steady=group in ("ema", "optimizer"),
+                    external=frozen and not self._save_frozen,
+                )
+        return shards
+
+    def _sharded(self) -> dict[str, torch.Tensor]:
+        """For each saved tensor, or dict of them, the sharded parameter that it is cut like."""
+        named = self.model.named_parameters(remove_duplicate=False)
+        like = {f"{group}/{name}": p for name, p in named for group in ("model", "ema")}
+        for name, optimizer in self.optimizers.named.items():
+            numbered = enumerate(parameters_of(optimizer))
+            like |= {f"optimizer/of/{name}/state/{index}": p for index, p in numbered}  # type: ignore[misc]
+        return {name: p for name, p in like.items() if local(p) is not p}
+
+
+def frozen_names(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
+def has_state(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _aliases(model: torch.nn.Module) -> dict[str, str]:
+    """For each further name of a tied parameter, its first."""
+    first = {id(parameter): name for name, parameter in model.named_parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(p)] for name, p in named if first[id(p)] != name}
+
+
+def _fit_buffers(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    """Some buffers change their size as they go, such as a quantiser's ranges."""
+    for name, buffer in model.named_buffers():
+        if name in weights and weights[name].shape != buffer.shape:
+            buffer.data = weights[name].to(buffer.device, copy=True)

@@ -1,0 +1,139 @@
+"""The user's optimizers, as one. They are touched only when a rate or decay has to change."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from steadyrun.errors import BadInput
+from steadyrun.runtime import torch_private
+
+# These belong to the machine, so the running script's values win over a checkpoint's.
+_KERNEL_OPTIONS = ("fused", "foreach", "capturable")
+
+
+class Optimizers:
+    def __init__(self, given: Any, model: nn.Module) -> None:
+        made = _make(given, model) if callable(given) else given
+        self.named: dict[str, Optimizer] = (
+            dict(made) if isinstance(made, Mapping) else {"main": made}
+        )
+        if not self.named or not all(isinstance(o, Optimizer) for o in self.named.values()):
+            raise BadInput(
+                f"The optimizer is a {type(made).__name__}. Expected a function of the model "
+                "that returns a torch optimizer, or a dict of them. A scheduler goes in state=."
+            )
+        for optimizer in self.named.values():
+            closure = inspect.signature(optimizer.step).parameters.get("closure")
+            if closure and closure.default is closure.empty:
+                kind = type(optimizer).__name__
+                raise BadInput(f"{kind} needs a closure. Expected an optimizer that steps alone.")
+        self.parameters = [p for group in self.groups for p in group["params"]]
+        if not {id(p) for p in self.parameters} <= {id(p) for p in model.parameters()}:
+            raise BadInput(
+                "The optimizer holds tensors that are not parameters of the model, so they would "
+                "not be saved. Make it from the model: optimizer=lambda model: ..."
+            )
+        # As torch's own schedulers do, so that an optimizer used twice keeps its first rate.
+        rates = [g.setdefault("initial_lr", float(g.get("lr") or 0)) for g in self.groups]
+        decays = [float(group.get("weight_decay") or 0) for group in self.groups]
+        self._lead = next((index for index, rate in enumerate(rates) if rate), 0)
+        self.own_lr, self.own_decay = float(rates[self._lead]), max(decays)
+        self._steering: dict[str, Any] = {
+            "lr": self.groups[self._lead].get("steered_lr", self.own_lr),
+            "weight_decay": self.own_decay,
+            "lr_ratios": [float(rate) / self.own_lr if self.own_lr else 1.0 for rate in rates],
+            "weight_decay_ratios": [
+                decay / self.own_decay if self.own_decay else float(_has_matrices(group))
+                for decay, group in zip(decays, self.groups, strict=True)
+            ],
+        }
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.named.values() for group in optimizer.param_groups]
+
+    @property
+    def has_scheduler(self) -> bool:
+        """Whether one of torch's was made for any of them, which leaves this mark."""
+        return any(map(torch_private.has_scheduler, self.named.values()))
+
+    def steer(self, lr: float, weight_decay: float) -> float:
+        """Scale every group in proportion, and return the rate that the leading group has."""
+        if len(groups := self.groups) != len(self._steering["lr_ratios"]):
+            raise BadInput(
+                "A parameter group was added during the run, which a resume could not rebuild. "
+                "Give the optimizer all its groups at the start; frozen parameters are left alone."
+            )
+        if lr != self._steering["lr"]:
+            groups[self._lead]["steered_lr"] = lr  # for another run that is given this optimizer
+        for name, value in (("lr", lr), ("weight_decay", weight_decay)):
+            if value != self._steering[name]:
+                self._steering[name] = value
+                for group, ratio in zip(groups, self._steering[f"{name}_ratios"], strict=True):
+                    if isinstance(group.get(name), torch.Tensor):
+                        group[name].fill_(value * ratio)
+                    elif name in group:
+                        group[name] = value * ratio
+        actual = groups[self._lead].get("lr")
+        return actual if isinstance(actual, float) else lr
+
+    def step(self) -> None:
+        for optimizer in self.named.values():
+            optimizer.step()
+
+    def describe(self) -> list[str]:
+        """What must not change between starts: one line for each group."""
+        lines, ratios = [], iter(self._steering["lr_ratios"])
+        for optimizer in self.named.values():
+            for group in optimizer.param_groups:
+                fixed = ("betas", "eps", "momentum", "nesterov", "amsgrad", "alpha", "maximize")
+                options = [f"{k}={group[k]}" for k in fixed if group.get(k)]
+                ratio = next(ratios)
+                options += [] if ratio == 1 else [f"{ratio:.4g} of the rate"]
+                lines.append(
+                    f"{type(optimizer).__name__}({', '.join(options)}) "
+                    f"on {len(group['params'])} tensors"
+                )
+        return lines
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: optimizer.state_dict() for name, optimizer in self.named.items()}
+        return {"of": states, "steering": self._steering}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._steering = state["steering"]
+        for optimizer, saved in zip(self.named.values(), state["of"].values(), strict=True):
+            for group, now in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+                group.update({key: now[key] for key in _KERNEL_OPTIONS if key in now})
+            optimizer.load_state_dict(saved)
+            # torch casts every tensor to its parameter's type, which loses bits.
+            for index, parameter in enumerate(parameters_of(optimizer)):
+                for key, value in saved["state"].get(index, {}).items():
+                    loaded = optimizer.state[parameter].get(key)
+                    if isinstance(loaded, torch.Tensor) and isinstance(value, torch.Tensor):
+                        optimizer.state[parameter][key] = value.to(loaded.device)
+
+
+def _make(function: Callable[[nn.Module], Any], model: nn.Module) -> Any:
+    try:
+        return function(model)
+    except TypeError as error:
+        if "can only optimize Tensors" not in str(error) and "not iterable" not in str(error):
+            raise
+        raise BadInput(
+            f"Cannot make the optimizer: {error}. Its function is given the model, as in "
+            "optimizer=lambda model: torch.optim.AdamW(model.parameters())."
+        ) from error
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    """In the order in which its `state_dict` numbers them."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _has_matrices(group: Mapping[str, Any]) -> bool:
+    return any(parameter.dim() > 1 for parameter in group["params"])

@@ -1,0 +1,169 @@
+"""The run folder: what is where, its format, and the small files that describe it."""
+
+import contextlib
+import json
+import os
+import secrets
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from steadyrun.base import files
+from steadyrun.errors import BadInput, Damaged
+
+FORMAT = 1
+
+Location = str | os.PathLike[str]
+
+
+class Folder:
+    def __init__(self, path: Location) -> None:
+        self.name = os.fspath(path)  # as the user wrote it, for messages
+        self.path = files.expanded(path).absolute()
+        self.marker = self.path / "run.json"
+        self.settings = self.path / "settings.toml"
+        self.journal = self.path / "journal.jsonl"
+        self.metrics = self.path / "metrics.jsonl"
+        self.status = self.path / "status.json"
+        self.lock = self.path / ".lock"
+        self.aside = self.path / "aside"
+        self.assets = self.path / "assets"
+        self.checkpoints = self.path / "checkpoints"
+        self.evals = self.path / "evals"
+        self.inbox = self.path / "inbox"
+        self.tensorboard = self.path / "tensorboard"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def existing(cls, path: Location) -> "Folder":
+        folder = cls(path)
+        if not folder.holds_run:
+            problem = "is not a run folder" if folder.path.exists() else "does not exist"
+            raise BadInput(f"{folder} {problem}. Name the folder that was given to --run.")
+        with contextlib.suppress(Damaged):  # the next start writes it again
+            folder.read_marker()
+        return folder
+
+    @property
+    def holds_run(self) -> bool:
+        """Whether one of the two files that name the run is ours; either may be damaged."""
+        for path in (self.marker, self.journal):
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                if b'"steadyrun"' in file.readline(1 << 20):
+                    return True
+        return False
+
+    def check_usable(self) -> None:
+        """Refuse a folder that holds something other than a run that this version can open."""
+        if self.holds_run:
+            self.existing(self.name)
+            return
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise BadInput(f"Cannot keep a run in {self}: {nearest} is not a writable folder.")
+        names = os.listdir(self.path) if nearest == self.path else []  # noqa: PTH208
+        if others := sorted(n for n in names if not n.startswith(".") and n != "lost+found"):
+            raise BadInput(
+                f"{self} holds something that is not a run ({others[0]}). "
+                "Name a new or empty folder."
+            )
+
+    def read_marker(self) -> dict[str, Any]:
+        return read_sealed(self.marker)
+
+    def describe(self, assets: Mapping[str, bytes], run_id: str | None = None) -> None:
+        """Write the marker, which makes this a run, and then the assets that it lists."""
+        for name in assets:
+            _check_asset_name(name)
+        sums = {name: files.checksum(content) for name, content in assets.items()}
+        marker = {"program": "steadyrun", "format": FORMAT, "id": run_id or new_id()}
+        _write_if_different(self.marker, files.seal({**marker, "assets": sums}))
+        for inner in (self.checkpoints, self.inbox, *([self.assets] if assets else [])):
+            files.make_folder(inner)
+        for name, content in assets.items():
+            _write_if_different(self.assets / name, content)
+
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        import tomli_w
+
+        given = {name: value for name, value in settings.items() if value is not None}
+        # TOML cannot hold the surrogates that stand for a file name's undecodable bytes.
+        _write_if_different(self.settings, tomli_w.dumps(given).encode(errors="surrogateescape"))
+
+
+def new_id() -> str:
+    return secrets.token_hex(4)
+
+
+def read_sealed(path: Path) -> dict[str, Any]:
+    """A sealed JSON file that carries a format version."""
+    try:
+        content = files.retry_read(Path.read_bytes, path)
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    try:
+        record = files.unseal(content)
+    except ValueError as error:
+        # A later format may be sealed in another way. One flipped digit is damage, though.
+        claimed = _claimed_format(content)
+        if path.name == "run.json" or claimed > 9:
+            _check_format(path, claimed)
+        raise Damaged(f"{path} is damaged: {error}") from None
+    _check_format(path, record.get("format", FORMAT))
+    return record
+
+
+def read_assets(run: Location) -> dict[str, bytes]:
+    """The small files that the run keeps beside its weights, verified."""
+    folder = Folder.existing(run)
+    assets = {}
+    for name, expected in folder.read_marker()["assets"].items():
+        _check_asset_name(name)
+        path = folder.assets / name
+        assets[name] = path.read_bytes() if path.is_file() else b""
+        if files.checksum(assets[name]) != expected:
+            raise Damaged(f"{path} is damaged or missing. Resuming the run writes it again.")
+    return assets
+
+
+def read_settings(run: Location) -> dict[str, Any]:
+    """The settings of the run's latest start."""
+    return read_toml(Folder.existing(run).settings)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return tomllib.loads(content.decode(encoding, "surrogateescape"))
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid TOML: {error}.") from None
+
+
+def _claimed_format(content: bytes) -> int:
+    with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return int(json.loads(content)["format"])
+    return FORMAT
+
+
+def _check_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise BadInput(
+            f"{path} has format {version}, and this steadyrun reads up to format {FORMAT}. "
+            "Upgrade steadyrun."
+        )
+
+
+def _check_asset_name(name: str) -> None:
+    if Path(name).name != name or name.startswith("."):
+        raise BadInput(f"An asset needs a plain file name, not {name!r}.")
+
+
+def _write_if_different(path: Path, content: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != content:
+        files.write(path, content)
