@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from steadyrun.base.settings import declarations
-from steadyrun.cli import choices, flags
+from steadyrun.cli import flags
 from steadyrun.config import Config
 from steadyrun.control.changes import LIVE
 from steadyrun.models.generation.sampling import Engine, Sampling
 from steadyrun.readers.settings import Reading
 from steadyrun.recipes.job import Common
+from steadyrun.recipes.launch import choices
+from steadyrun.recipes.launch.registry import RECIPES
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 MARK = "<!-- scripts/reference.py writes the rest. -->\n"
@@ -19,15 +21,15 @@ def sections():
     yield "Data and start", [Common]
     yield "Launch", [choices.Launch]
     yield "Reading files, in every recipe (ctr has no text column)", [Reading]
-    for recipe in choices.RECIPES:
-        yield f"train {recipe}", [choices.recipe_module(recipe, "settings").Train]
+    for name, recipe in RECIPES.items():
+        yield f"train {name}", [recipe.settings["train"]]
     yield "generate", [Sampling, Engine]
     yield "eval and predict", [flags.Machine]
-    for command, group in (("eval", "Score"), ("predict", "Predict")):
-        for recipe in choices.RECIPES:
-            found = getattr(choices.recipe_module(recipe, "settings"), group, None)
+    for command in ("eval", "predict", "export"):
+        for name, recipe in RECIPES.items():
+            found = recipe.settings.get(command)
             if found and declarations(found):
-                yield f"{command}, {recipe}", [found]
+                yield f"{command}, {name}", [found]
 
 
 def row(declared, live):

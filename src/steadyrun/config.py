@@ -101,6 +101,7 @@ class Config(Settings):
     debug: Literal["never", "start", "interrupt"] = setting(
         "never", "enter the debugger before the first step, or on Ctrl-C"
     )
+    quiet: bool = setting(False, "print only warnings and errors")
 
     def __post_init__(self) -> None:
         if hasattr(self.schedule, "optimizer"):

@@ -1,9 +1,9 @@
 import pytest
 
 from steadyrun.base import cache
-from tests.recipes.lm.corpora import save
-from tests.recipes.lm.vocabularies import prose, tokenizer_of
 from tests.support import assert_identical, cli
+from tests.text.corpora import save
+from tests.text.vocabularies import prose, tokenizer_of
 
 TINY = ("--model", "scratch", "--layers", 1, "--width", 16, "--steps", 2, "--sample-every", "never")
 

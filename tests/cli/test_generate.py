@@ -13,8 +13,8 @@ from steadyrun.errors import BadInput
 from steadyrun.recipes.lm import engine
 from steadyrun.recipes.lm.loading import Loaded
 from steadyrun.text.tokenizer import character_tokenizer
-from tests.recipes.lm.saved_models import TEXT, save_gpt2, tiny_gpt2
-from tests.recipes.lm.small_models import Reciter
+from tests.models.saved_models import TEXT, save_gpt2, tiny_gpt2
+from tests.models.small_models import Reciter
 from tests.support import cli
 
 FLAGS = ("--tokens", 20, "--seed", 1, "--temperature", 2, "--ignore-end")

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 SUPERVISOR = """
 import sys
 from steadyrun.cli import supervisor
-from steadyrun.cli.choices import Launch
+from steadyrun.recipes.launch.choices import Launch
 supervisor._STRAGGLER_SECONDS = 1
 supervisor._PROGRAM = [sys.executable, "-c", {worker!r}]
 sys.exit(supervisor.supervise([], Launch(**{launch!r}), since=1.0))

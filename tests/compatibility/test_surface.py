@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 
 import steadyrun as sr
-from steadyrun.cli import choices, main
+from steadyrun.cli import main
 from steadyrun.control.inbox import Answer
 from steadyrun.control.status import Status
 from steadyrun.models.generation.stream import Piece, Stream
+from steadyrun.recipes.launch.registry import RECIPES
 from steadyrun.session.actions import BUILT_IN
 from steadyrun.web import server
 from tests import toy
@@ -54,7 +55,7 @@ def library():
 
 
 def commands(run):
-    special = {"train": [f"train {recipe}" for recipe in choices.RECIPES], "resume": [], "fork": []}
+    special = {"train": [f"train {recipe}" for recipe in RECIPES], "resume": [], "fork": []}
     for command in main.COMMANDS:
         yield f"steadyrun {command}"
         for words in special.get(command, [command]):

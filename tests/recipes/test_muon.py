@@ -6,6 +6,7 @@ from torch import nn
 
 from steadyrun.errors import BadInput
 from steadyrun.recipes import muon
+from steadyrun.recipes.optimizers import build
 
 
 def network():
@@ -55,7 +56,7 @@ def test_gradients_of_low_rank_or_of_zero_stay_bounded():
 def test_only_hidden_matrices_go_to_muon_and_all_share_one_rate():
     model = network()
     model.down.weight.requires_grad_(False)
-    optimizers = muon.build(model, 0.02, 0.1)
+    optimizers = build(model, "muon", 0.02, 0.1)
     assert optimizers["muon"].param_groups[0]["params"] == [model.up.weight]
     groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
     assert [(len(g["params"]), g["lr"], g["weight_decay"]) for g in groups] == [
@@ -67,10 +68,10 @@ def test_only_hidden_matrices_go_to_muon_and_all_share_one_rate():
 
 def test_it_learns_and_goes_on_exactly_from_its_state():
     model = network()
-    optimizers = muon.build(model, 0.03, 0.01)
+    optimizers = build(model, "muon", 0.03, 0.01)
     assert train(model, optimizers, 5) > 1
     twin = copy.deepcopy(model)
-    restored = muon.build(twin, 0.03, 0.01)
+    restored = build(twin, "muon", 0.03, 0.01)
     for name, optimizer in restored.items():
         optimizer.load_state_dict(copy.deepcopy(optimizers[name].state_dict()))
     assert train(twin, restored, 40) == train(model, optimizers, 40) < 0.05

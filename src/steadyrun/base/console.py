@@ -10,14 +10,33 @@ from collections.abc import Callable, Iterator
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_LINE_SECONDS = 10.0
 
+_quiet = False
+
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out; line breaks and tabs stay."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+@contextlib.contextmanager
+def quiet(wanted: bool) -> Iterator[None]:
+    """Inside, if `wanted`, only warnings are printed."""
+    global _quiet
+    before, _quiet = _quiet, _quiet or wanted
+    try:
+        yield
+    finally:
+        _quiet = before
+
+
 def say(message: str, *, any_rank: bool = False) -> None:
     """Tell the user something. Of several processes only the first speaks."""
+    if not _quiet:
+        alert(message, any_rank=any_rank)
+
+
+def alert(message: str, *, any_rank: bool = False) -> None:
+    """As `say`, for what even a quiet run must tell."""
     if any_rank or _is_first():
         # A closed or full terminal must not end a run.
         with contextlib.suppress(OSError, ValueError):
@@ -28,11 +47,11 @@ def say(message: str, *, any_rank: bool = False) -> None:
 
 
 def warn(message: str, *, any_rank: bool = False) -> None:
-    say(f"warning: {message}", any_rank=any_rank)
+    alert(f"warning: {message}", any_rank=any_rank)
 
 
 def on_terminal() -> bool:
-    return _is_first() and sys.stderr is not None and sys.stderr.isatty()
+    return not _quiet and _is_first() and sys.stderr is not None and sys.stderr.isatty()
 
 
 @contextlib.contextmanager

@@ -141,7 +141,9 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def retry_write(action: Callable[[], T], what: str, give_up: Callable[[], bool] = bool) -> T:
+def retry_write(
+    action: Callable[[], T], what: str, give_up: Callable[[], bool] = lambda: False
+) -> T:
     """Call `action` until the disk takes it. `what` completes "Cannot ..."."""
     wait, failed = 0.02, False
     while True:

@@ -3,7 +3,6 @@
 import argparse
 import difflib
 import json
-import math
 import sys
 import typing
 from collections.abc import Collection
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from steadyrun.base import console
+from steadyrun.base.finite import finite
 from steadyrun.base.settings import Declaration, Settings, declarations, options, parse, setting
 from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
@@ -97,21 +97,12 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_finite(value)), flush=True)
+    print(json.dumps(finite(value)), flush=True)
 
 
 def print_text(text: str, end: str = "\n") -> None:
     """Print a result. On a terminal, control characters are spelled out."""
     print(console.printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
-
-
-def _finite(value: object) -> object:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {name: _finite(inner) for name, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(inner) for inner in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def how(declared: Declaration) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import steadyrun
 from steadyrun.base import console, heartbeat
-from steadyrun.cli import flags
+from steadyrun.cli import flags, process
 from steadyrun.errors import BadInput, Damaged, Diverged, Error, unknown
 
 # Only the chosen command's module is imported, so that the quick ones stay quick.
@@ -49,6 +49,7 @@ def main() -> NoReturn:
             stream.reconfigure(errors="backslashreplace")  # no locale can end a run
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it asks for a save, and must never kill
+    process.quieten_libraries()
     status = run_command(sys.argv[1:])
     if status == 128 + signal.SIGINT:
         os._exit(status)  # a second Ctrl-C leaves at once, whatever other threads are doing

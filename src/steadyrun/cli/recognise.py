@@ -1,53 +1,41 @@
-"""Tell which recipe a TARGET belongs to."""
+"""Parse a command whose further flags depend on the recipe that its TARGET belongs to."""
 
 import argparse
-import contextlib
-import json
 
 from steadyrun.base.settings import declarations
-from steadyrun.cli import choices, flags
+from steadyrun.cli import flags
 from steadyrun.errors import BadInput
-from steadyrun.models import hub
-from steadyrun.recipes.job import Target
-
-_HEADS = {"ForQuestionAnswering": "qa", "ForSequenceClassification": "classify"}
+from steadyrun.recipes.launch import registry
+from steadyrun.recipes.recipe import Recipe
 
 
-def recipe_of(target: Target) -> str:
-    if target.is_run:
-        return choices.recipe_of(target.name)
-    # Whatever cannot be told goes to lm, which has the most forms and explains what is wrong.
-    with contextlib.suppress(BadInput, OSError, ValueError, LookupError, TypeError, AttributeError):
-        folder, _ = hub.fetch(target.name, ["config.json", "steadyrun.json"])
-        if (folder / "steadyrun.json").is_file():
-            return str(json.loads((folder / "steadyrun.json").read_bytes())["recipe"])
-        architecture = json.loads((folder / "config.json").read_bytes())["architectures"][0]
-        return next(
-            (recipe for head, recipe in _HEADS.items() if architecture.endswith(head)), "lm"
-        )
-    return "lm"
+def add_flags(parser: argparse.ArgumentParser, command: str) -> set[str]:
+    """Add every recipe's flags for `command`, and return their names."""
+    added: set[str] = set()
+    for recipe in _serving(command):
+        flags.add_settings(parser, recipe.settings[command], recipe.name, without=added)
+        added |= declarations(recipe.settings[command]).keys()
+    return added
 
 
-def parse(parser: argparse.ArgumentParser, words: list[str], group: str) -> argparse.Namespace:
-    """Parse a command whose further flags are the settings `group` of the target's recipe."""
+def refuse_stray(args: argparse.Namespace, added: set[str], own: type | None, what: str) -> None:
+    if stray := sorted((added & vars(args).keys()) - (declarations(own).keys() if own else set())):
+        raise BadInput(f"--{stray[0].replace('_', '-')} is not for {what}.")
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str], command: str) -> argparse.Namespace:
     flags.add_settings(parser, flags.Machine, "machine")
-    having = {
-        recipe: found
-        for recipe in choices.RECIPES
-        if (found := getattr(choices.recipe_module(recipe, "settings"), group, None))
-    }
-    seen: set[str] = set()
-    for recipe, found in having.items():
-        flags.add_settings(parser, found, recipe, without=seen)
-        seen |= declarations(found).keys()
+    added = add_flags(parser, command)
     args = flags.parse_all(parser, words)
-    args.recipe = recipe_of(flags.target(args))
-    if args.recipe not in having:
-        raise BadInput(
-            f"{args.target} is no model for {', '.join(having)}. For text, use generate."
-        )
-    if stray := sorted((seen & vars(args).keys()) - declarations(having[args.recipe]).keys()):
-        raise BadInput(f"--{stray[0].replace('_', '-')} is not for a {args.recipe} model.")
-    args.settings = having[args.recipe](**flags.given(args, having[args.recipe]))
+    args.recipe = registry.of_target(flags.target(args))
+    if (own := args.recipe.settings.get(command)) is None:
+        names = ", ".join(recipe.name for recipe in _serving(command))
+        raise BadInput(f"{args.target} is no model for {names}. For text, use generate.")
+    refuse_stray(args, added, own, f"a {args.recipe.name} model")
+    args.settings = own(**flags.given(args, own))
     args.machine = flags.Machine(**flags.given(args, flags.Machine))
     return args
+
+
+def _serving(command: str) -> list[Recipe]:
+    return [recipe for recipe in registry.RECIPES.values() if command in recipe.settings]

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from steadyrun.base import console, heartbeat, intervals
 from steadyrun.base.heartbeat import FINAL
-from steadyrun.cli.choices import Launch
+from steadyrun.recipes.launch.choices import Launch
 
 SINCE = "STEADYRUN_SINCE"  # when this start began, so that a restart does not renew --max-time
 

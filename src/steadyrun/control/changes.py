@@ -20,7 +20,9 @@ MACHINE = (
     "threads",
     "parallel",
     "debug",
+    "quiet",
 )
+UNRECORDED = ("debug", "quiet")  # the next start does not inherit them
 LIVE = tuple(name for name in settings.declarations(Config) if name not in (*MACHINE, "seed"))
 LENGTH = frozenset({"steps", "epochs"})  # two spellings of one setting
 _NEVER_NONE = (*LENGTH, "lr", "weight_decay", "batch_size", "eval_every")

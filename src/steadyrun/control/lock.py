@@ -21,7 +21,7 @@ _held: set[int] = set()
 
 
 @contextlib.contextmanager
-def hold(folder: Folder, is_ours: Callable[[], bool] = bool) -> Iterator[None]:
+def hold(folder: Folder, is_ours: Callable[[], bool] = lambda: False) -> Iterator[None]:
     """Create and lock `folder`. Should it be deleted or replaced, writes there raise `Lost`.
 
     `is_ours` is asked when the lock's file is no longer the one that was locked, as after a drive

@@ -41,7 +41,7 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadOptions:
     """How data is to be read. A DataLoader's own choices fill in what is left open."""
 
     name: str
@@ -53,7 +53,7 @@ class Reading:
     subset: int | None = None  # read a fixed, seeded choice of this many examples
 
 
-def open_source(data: Any, reading: Reading) -> Source:
+def open_source(data: Any, reading: LoadOptions) -> Source:
     if isinstance(data, torch_data.DataLoader):
         return _open_loader(data, reading)
     if isinstance(data, tuple) and _are_columns(data, reading.name):
@@ -79,7 +79,7 @@ def own_collate(data: Any) -> Collate | None:
 
 def _open_indexed(
     dataset: Any,
-    reading: Reading,
+    reading: LoadOptions,
     weights: np.ndarray | None = None,
     worker_init: Any = None,
     epoch: int | None = None,
@@ -96,7 +96,7 @@ def _open_indexed(
     return Indexed(dataset, sequence, reading.collate, seed, name, workers, worker_init, epoch)
 
 
-def _open_loader(loader: torch_data.DataLoader[Any], reading: Reading) -> Source:
+def _open_loader(loader: torch_data.DataLoader[Any], reading: LoadOptions) -> Source:
     """Take a loader apart, to reach its examples by position; else iterate over it as it is."""
     dataset: Any = loader.dataset
     sampler: Any = loader.sampler

@@ -64,7 +64,7 @@ class Stream:
         return None
 
     def prefetch(self, request: Request) -> None:
-        """Reading ahead would put the iterable's own state ahead of the checkpoint."""
+        """LoadOptions ahead would put the iterable's own state ahead of the checkpoint."""
 
     def close(self) -> None:
         self._iterator = None

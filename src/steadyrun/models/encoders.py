@@ -91,7 +91,8 @@ def _positions(model: Any, tokenizer: Any) -> int:
 @contextlib.contextmanager
 def _explaining(name: str) -> Iterator[None]:
     try:
-        yield
+        with hub.quiet_transformers():
+            yield
     except Exception as error:  # tokenizers and safetensors raise plain exceptions
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise BadInput(

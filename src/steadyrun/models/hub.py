@@ -1,11 +1,11 @@
 """Find a pretrained model's files, in a folder or on the Hugging Face hub. Imports no torch."""
 
+import contextlib
 import itertools
 import logging
 import re
 import time
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
@@ -71,7 +71,9 @@ def fetch(
     safetensors files, a model without any is refused.
     """
     if not is_path(name):
-        folder = _download(long_name(name), patterns, revision)
+        require("huggingface_hub.utils.logging", "hf")  # it sets its own level when imported
+        with _errors_only("huggingface_hub"):
+            folder = _download(long_name(name), patterns, revision)
         return folder, folder.name
     folder = local_path(name)
     if not folder.is_dir():
@@ -89,18 +91,40 @@ def fetch(
 
 
 def import_transformers() -> ModuleType:
-    """transformers, without its progress bars and advice."""
-    transformers = require("transformers", "hf")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
+    return require("transformers", "hf")
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Inside, transformers shows no progress bars and gives no advice."""
+    switches = import_transformers().logging
+    hook = switches.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
+    try:
+        with _errors_only("transformers"):
+            yield
+    finally:
+        switches.set_tqdm_hook(hook)
+
+
+@contextlib.contextmanager
+def _errors_only(library: str) -> Iterator[None]:
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     import huggingface_hub as hub
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils.tqdm import tqdm
 
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": not on_terminal()})  # type: ignore[no-untyped-call]
+
     cached = _cached(name, patterns, revision)
     try:
         info = _look_up(name, revision, _PATIENCE_SECONDS if cached else _LONGEST_WAIT_SECONDS)
@@ -121,10 +145,11 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
         say(f"Downloading {name}" + (f" ({size(total)})" if total else ""))
     elif cached := _cached(name, patterns, info.sha):
         return cached
-    with warnings.catch_warnings(action="ignore"):  # that HF_HUB_DISABLE_PROGRESS_BARS overrules us
-        (enable_progress_bars if on_terminal() else disable_progress_bars)()
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        wanted = list(patterns)
+        return Path(
+            hub.snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=Bar)
+        )
     except Exception as error:
         if _status(error) in (401, 403):
             raise _unavailable(name, revision, error) from None

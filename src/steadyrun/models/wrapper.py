@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from steadyrun.errors import BadInput
 from steadyrun.models.causal import LanguageModel
-from steadyrun.models.hub import import_transformers
+from steadyrun.models.hub import import_transformers, quiet_transformers
 from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.models.kernels.matmul import Linear
 
@@ -210,7 +210,8 @@ def _without_weights() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _explaining(name: str) -> Iterator[None]:
     try:
-        yield
+        with quiet_transformers():
+            yield
     except BadInput:
         raise
     except Exception as error:  # transformers and safetensors raise plain exceptions

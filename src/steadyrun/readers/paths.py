@@ -17,6 +17,7 @@ from steadyrun.errors import BadInput
 from steadyrun.readers import limits
 from steadyrun.readers.charsets import is_binary
 from steadyrun.readers.raw import AnyPath, read_blocks, read_head
+from steadyrun.store.folder import holds_run
 
 Kind = Literal["text", "table", "json", "parquet", "tokens"]
 
@@ -94,7 +95,7 @@ def _expand(item: str) -> list[Path]:
         note = f" (skipped: {counts})" if skipped else ""
         raise BadInput(f"{item} holds no data files{note}. Name text, CSV, JSON or Parquet files.")
     if skipped:
-        console.say(f"{item}: skipped {counts} file{'s' * (skipped.total() > 1)}")
+        console.say(f"{item}: skipped {counts} file{'s' if skipped.total() > 1 else ''}")
     return files
 
 
@@ -119,9 +120,7 @@ def _matches(pattern: Path) -> list[Path]:
 
 def _is_run_or_model(folder: Path) -> bool:
     """A run or an export may lie among its own data, which must read the same at each start."""
-    marker = folder / "run.json"
-    is_run = os.access(marker, os.R_OK) and marker.is_file() and b'"steadyrun"' in read_head(marker)
-    return is_run or any(os.path.lexists(folder / name) for name in _WEIGHTS)
+    return holds_run(folder) or any(os.path.lexists(folder / name) for name in _WEIGHTS)
 
 
 def _entries(folder: Path) -> list[Path]:

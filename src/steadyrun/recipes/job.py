@@ -1,17 +1,7 @@
-"""What the command line hands a recipe, and what it gets back. Imports no torch.
-
-A recipe is a package with these modules:
-
-- `settings`: `Train`, `Score` and, if it predicts, `Predict`: its flags for `train`, `eval` and
-  `predict`. No torch, so that `--help` is quick.
-- `train`: `prepare(request, settings) -> Job`.
-- `use`: `scoring(target, data, settings) -> Scoring`, `export(target, out, ...)` and, if it
-  predicts, `predict(target, data, settings) -> Iterator[dict]`.
-"""
+"""What a recipe is handed, and what it hands back. Imports no torch."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from steadyrun.base import console
 from steadyrun.base.settings import Settings, setting
+from steadyrun.store.folder import holds_run
 
 if TYPE_CHECKING:
     import torch
@@ -100,8 +91,7 @@ class Target:
 
     @property
     def is_run(self) -> bool:
-        # Unlike Path.is_file, this bears a name too long to be a path.
-        return os.path.isfile(Path(self.name, "run.json"))  # noqa: PTH113
+        return holds_run(Path(self.name))
 
 
 @dataclass(frozen=True)

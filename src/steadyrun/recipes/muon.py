@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadyrun.base import console
 from steadyrun.errors import BadInput
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # lifts small singular values fast, and holds all near 1
@@ -21,27 +20,6 @@ _RIDGE = 1e-6  # keeps rounding from making an eigenvalue negative, which would 
 _ADAM_RMS = 0.2  # the usual size of AdamW's updates, so that one rate suits both (Liu et al. 2025)
 _BATCH_ENTRIES = 1 << 25  # bounds the memory of one batch of matrices
 _OUTPUT_LAYERS = frozenset({"head", "lm_head", "embed_out", "classifier", "qa_outputs", "score"})
-
-
-def build(model: nn.Module, lr: float, weight_decay: float) -> dict[str, torch.optim.Optimizer]:
-    """Muon for the hidden matrices, and AdamW for embeddings, output layers, biases and gains."""
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    hidden = _hidden_matrices(model)
-    matrices = [p for p in trainable if p in hidden]
-    optimizers: dict[str, torch.optim.Optimizer] = {}
-    if matrices:
-        optimizers["muon"] = Muon(matrices, lr, weight_decay)
-    else:
-        console.warn("This model has no hidden matrix for Muon to train, so AdamW trains it all.")
-    if rest := [p for p in trainable if p not in hidden]:
-        fused = all(p.device.type in ("cpu", "cuda") for p in rest)
-        groups = [
-            {"params": [p for p in rest if p.ndim >= 2], "weight_decay": weight_decay},
-            {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        groups = [group for group in groups if group["params"]]
-        optimizers["adamw"] = torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=fused)
-    return optimizers
 
 
 class Muon(torch.optim.Optimizer):
@@ -145,7 +123,7 @@ def _batches(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         yield from (members[start : start + size] for start in range(0, len(members), size))
 
 
-def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+def hidden_matrices(model: nn.Module) -> set[Tensor]:
     """The matrices that are neither tables to look rows up in nor output layers."""
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     return {

@@ -4,16 +4,31 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from steadyrun.base import console
 from steadyrun.errors import BadInput
 from steadyrun.recipes import muon
 from steadyrun.recipes.job import OptimizerName
 
 
 def build(model: nn.Module, name: OptimizerName, lr: float, weight_decay: float) -> Any:
-    if name == "muon":
-        return muon.build(model, lr, weight_decay)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if name != "muon":
+        return _stock(trained, name, lr, weight_decay)
+    # Muon gets the hidden matrices, and AdamW the embeddings, output layers, biases and gains.
+    hidden = muon.hidden_matrices(model)
+    optimizers: dict[str, Optimizer] = {}
+    if matrices := [p for p in trained if p in hidden]:
+        optimizers["muon"] = muon.Muon(matrices, lr, weight_decay)
+    else:
+        console.warn("This model has no hidden matrix for Muon to train, so AdamW trains it all.")
+    if rest := [p for p in trained if p not in hidden]:
+        optimizers["adamw"] = _stock(rest, "adamw", lr, weight_decay)
+    return optimizers
+
+
+def _stock(trained: list[nn.Parameter], name: str, lr: float, weight_decay: float) -> Optimizer:
     groups = [  # biases and gains do not decay
         {"params": [p for p in trained if p.dim() > 1], "weight_decay": weight_decay},
         {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},

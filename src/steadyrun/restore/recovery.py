@@ -62,11 +62,11 @@ def recover(folder: Folder, journal: Journal, world: World) -> Recovery:
     surviving = (m for m in reversed(catalog.states()) if m.name not in found.abandoned)
     if newest := next(filter(is_whole, surviving), None):
         found.manifest, found.best = newest, best_of(newest)
-        # Lost best weights are made again if that takes no more than going one checkpoint back.
+        # Best weights that are lost are trained again, if the checkpoint before is older than them.
         older = next(surviving, None)
         if not found.best and older and older.step < (newest.best or 0) and is_whole(older):
             found.manifest, found.best = older, best_of(older)
-    elif found.damage or catalog.states() or _has_trained(journal):
+    elif found.damage or catalog.states() or _has_had_checkpoints(folder, journal):
         details = "".join(f"\n  {problem}" for problem in found.damage.values())
         raise Damaged(
             f"{folder} had checkpoints, and none of them is whole. Restore {folder.checkpoints} "
@@ -83,7 +83,7 @@ def verify(catalog: CheckpointCatalog) -> list[str]:
     except Damaged as damage:
         found.append(str(damage))
     try:
-        if _has_trained(Journal(folder)) and not (found or catalog.states()):
+        if _has_had_checkpoints(folder, Journal(folder)) and not (found or catalog.states()):
             found.append(f"{catalog.path} has lost all its checkpoints")
     except Damaged as damage:
         found.append(str(damage))
@@ -92,13 +92,24 @@ def verify(catalog: CheckpointCatalog) -> list[str]:
     return [problem.removesuffix(".") for problem in found]
 
 
-def failed_before_first_step(journal: Journal) -> bool:
-    last = journal.last("start", "end")
-    return last is not None and last.get("state") == "failed" and last["step"] == 0
+def has_begun(folder: Folder) -> bool:
+    """Whether the next start will go on from a checkpoint, and not from the model as built."""
+    return folder.holds_run and bool(_saved_steps(folder)) and not is_false_start(folder)
 
 
-def _has_trained(journal: Journal) -> bool:
-    return journal.last("began") is not None and not failed_before_first_step(journal)
+def is_false_start(folder: Folder, journal: Journal | None = None) -> bool:
+    """Whether the run failed before its first step, and so has nothing to lose."""
+    last = (journal or Journal(folder)).last("start", "end")
+    failed_at_once = last is not None and last.get("state") == "failed" and last["step"] == 0
+    return failed_at_once and all(name.strip("0") == "" for name in _saved_steps(folder))
+
+
+def _saved_steps(folder: Folder) -> list[str]:
+    return [path.stem.removeprefix("step-") for path in folder.checkpoints.glob("step-*.json")]
+
+
+def _has_had_checkpoints(folder: Folder, journal: Journal) -> bool:
+    return journal.last("began") is not None and not is_false_start(folder, journal)
 
 
 def problems(

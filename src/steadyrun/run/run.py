@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from steadyrun import events
+from steadyrun.base import console
 from steadyrun.config import Config
 from steadyrun.control.commands import Command, check_signature
 from steadyrun.control.signals import Signals
@@ -204,6 +205,7 @@ class Run:
         since, signals = since or time.time(), Signals()
         world = World.join(setup.config.device)
         with (
+            console.quiet(setup.config.quiet),
             signals.caught(),
             borrowed_generators(world.device),
             training_switches(setup.config, world.device),

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from steadyrun import events
 from steadyrun.base import console, files, intervals
+from steadyrun.base.finite import finite
 from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, unknown
 from steadyrun.step.evaluator import Evaluator
@@ -92,7 +93,7 @@ class Validator:
             return False
         state, step = self._state, self._state.step
         progress, config, best = state.progress, state.config, state.best
-        progress.scored, progress.scores = step, metrics.finite(scores)
+        progress.scored, progress.scores = step, finite(scores)
         for metric in self._needed:
             if metric not in scores:
                 raise unknown("metric for an adaptive share", metric, scores)

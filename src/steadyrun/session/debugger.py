@@ -15,5 +15,5 @@ class _Debugger(pdb.Pdb):
 
 def enter(run: Any) -> None:
     model = run.model  # noqa: F841
-    console.say("Debugger: `run` and `model` are at hand; `c` goes on training.")
+    console.alert("Debugger: `run` and `model` are at hand; `c` goes on training.")
     _Debugger(nosigint=True).set_trace(sys._getframe())

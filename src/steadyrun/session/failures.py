@@ -23,7 +23,7 @@ def explaining(folder: Folder, world: World, no_note: type[Error] = PeerLost) ->
         if _is_own(explained, world) and not isinstance(explained, no_note):
             text = message(explained, world)
             if not isinstance(explained, Error):  # a bare traceback does not name its rank
-                console.say(text, any_rank=True)
+                console.alert(text, any_rank=True)
             with contextlib.suppress(OSError):
                 note = folder.path / f"{_NOTE}{world.rank}"
                 files.write(note, text.encode(errors="replace"), durable=False)

@@ -13,7 +13,7 @@ from torch import nn
 from steadyrun.base import console, files
 from steadyrun.base.version import VERSION
 from steadyrun.config import Config
-from steadyrun.control.changes import MACHINE, SHARE
+from steadyrun.control.changes import MACHINE, SHARE, UNRECORDED
 from steadyrun.control.journal import Entry
 from steadyrun.runtime.world import World
 from steadyrun.step.plan import micro_batch_size
@@ -124,7 +124,7 @@ def warn_of_rounding(previous: Entry, now: Mapping[str, Any]) -> None:
 
 def settings(config: Config, given: Mapping[str, Any], about: About) -> dict[str, Any]:
     """The contents of settings.toml."""
-    machine = {name: getattr(config, name) for name in MACHINE if name != "debug"}
+    machine = {name: getattr(config, name) for name in MACHINE if name not in UNRECORDED}
     live = {name: value for name, value in given.items() if not name.startswith(SHARE)}
     notes = about.notes or None
     return {"notes": notes, "seed": config.seed, **live, **machine, **about.settings}

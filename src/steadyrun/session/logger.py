@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from steadyrun.base import files, intervals
+from steadyrun.base.finite import finite
 from steadyrun.errors import BadInput
 from steadyrun.session.display import Display, Readout
 from steadyrun.step.state import TrainState
@@ -69,8 +70,8 @@ class Logger:
         if progress.row_wanted:
             progress.unlogged.clear()
         if carried:
-            progress.unlogged |= metrics.finite(carried)
-        progress.row, self._clocked = metrics.finite(row) | progress.unlogged, {}
+            progress.unlogged |= finite(carried)
+        progress.row, self._clocked = finite(row) | progress.unlogged, {}
         if (loss := progress.row.get("loss")) is not None:
             self._smoothed = _SMOOTHING * self._smoothed + loss
             self._smoothed_weight = _SMOOTHING * self._smoothed_weight + 1
@@ -96,7 +97,7 @@ class Logger:
                 numbers = {str(name): float(value) for name, value in values.items()}
         except (TypeError, ValueError, RuntimeError):
             raise BadInput(f"Expected a dict of single numbers to log, not {values!r}.") from None
-        progress.row = {"step": progress.step, **progress.row, **metrics.finite(numbers)}
+        progress.row = {"step": progress.step, **progress.row, **finite(numbers)}
         progress.row_wanted, self._written = True, False
 
     def flush(self) -> None:

@@ -33,10 +33,7 @@ class Resume:
         self._opened = time.time_ns()
         self.read()
         self.previous = journal.last("start")
-        # Such a run has nothing to lose, and mending the script often changes its model.
-        self.false_start = recovery.failed_before_first_step(journal) and all(
-            manifest.step == 0 for manifest in self.found.catalog.manifests.values()
-        )
+        self.false_start = world.on_chief(lambda: recovery.is_false_start(folder, journal))
 
     @property
     def has_begun(self) -> bool:

@@ -16,7 +16,7 @@ from steadyrun.base import console, heartbeat
 from steadyrun.base.seeds import key
 from steadyrun.data import batches
 from steadyrun.data.request import Request
-from steadyrun.data.source import Reading, Source, open_source, own_batch_size, own_collate
+from steadyrun.data.source import LoadOptions, Source, open_source, own_batch_size, own_collate
 from steadyrun.errors import BadInput, unknown
 from steadyrun.runtime.devices import (
     autocast,
@@ -100,7 +100,7 @@ class Evaluator:
         if isinstance(spec.data, Iterator):
             raise BadInput(f"The set {name!r} can be read only once. Expected a dataset or a list.")
         self.name, self.spec, self._loss, self._seed = name, spec, spec.loss, seed
-        self._reading = Reading(
+        self._reading = LoadOptions(
             f"eval {name}", seed, spec.collate, False, workers, whole=True, subset=spec.examples
         )
         sizes = [n for n in (self._open().size, spec.examples) if n is not None]
@@ -213,7 +213,7 @@ def _joined(outputs: list[Any]) -> Any:
 def _run_torchmetric(metric: Any, outputs: list[dict[str, Any]]) -> Any:
     metric = metric.clone().cpu()
     for inner in metric.modules():  # every rank already has all the outputs
-        inner.distributed_available_fn = bool
+        inner.distributed_available_fn = lambda: False
     metric.reset()
     for batch in outputs:
         metric.update(*(batch[name] for name in ("prediction", "target") if name in batch))

@@ -10,7 +10,7 @@ from steadyrun.base.seeds import uniform
 from steadyrun.config import Config
 from steadyrun.data import batches
 from steadyrun.data.request import Request
-from steadyrun.data.source import Reading, open_source, own_batch_size
+from steadyrun.data.source import LoadOptions, open_source, own_batch_size
 from steadyrun.errors import BadInput
 from steadyrun.runtime.world import World
 from steadyrun.shares import Adaptive
@@ -46,7 +46,7 @@ class Feed:
         self.sources = {
             name: open_source(
                 task.data,
-                Reading(name, config.seed, task.collate, task.shuffle, config.loader_workers),
+                LoadOptions(name, config.seed, task.collate, task.shuffle, config.loader_workers),
             )
             for name, task in tasks.items()
         }

@@ -49,12 +49,7 @@ class Folder:
 
     @property
     def holds_run(self) -> bool:
-        """Whether one of the two files that name the run is ours; either may be damaged."""
-        for path in (self.marker, self.journal):
-            with contextlib.suppress(OSError), path.open("rb") as file:
-                if b'"steadyrun"' in file.readline(1 << 20):
-                    return True
-        return False
+        return holds_run(self.path)
 
     def check_usable(self) -> None:
         """Refuse a folder that holds something other than a run that this version can open."""
@@ -92,6 +87,17 @@ class Folder:
         given = {name: value for name, value in settings.items() if value is not None}
         # TOML cannot hold the surrogates that stand for a file name's undecodable bytes.
         _write_if_different(self.settings, tomli_w.dumps(given).encode(errors="surrogateescape"))
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether one of the two files that name a run is ours; either may be damaged."""
+    for path in (folder / "run.json", folder / "journal.jsonl"):
+        with contextlib.suppress(OSError, ValueError):
+            if path.is_file():  # opening a pipe would wait for ever
+                with path.open("rb") as file:
+                    if b'"steadyrun"' in file.readline(1 << 20):
+                        return True
+    return False
 
 
 def new_id() -> str:

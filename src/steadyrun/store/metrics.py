@@ -1,13 +1,13 @@
 """`metrics.jsonl`: one row per step that logged anything, in rising order. No torch."""
 
 import json
-import math
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from steadyrun.base import console, files
+from steadyrun.base.finite import finite
 from steadyrun.store.folder import Folder
 
 Row = dict[str, Any]
@@ -112,11 +112,6 @@ def _set_aside(folder: Folder, rows: bytes) -> None:
         earlier = earlier[-_EARLIER_ASIDE:].partition(b"\n")[2]
     files.make_folder(folder.aside)
     files.write(path, [earlier.removesuffix(rows), rows])  # a retry brings the same rows
-
-
-def finite(row: Mapping[str, Any]) -> Row:
-    """JSON has no NaN or infinity, so they become null."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
 
 
 def encode(row: Mapping[str, Any]) -> bytes:

@@ -48,7 +48,7 @@ def as_rows(table: torch.Tensor) -> np.ndarray:
 
 
 def write(
-    path: Path, tensors: Mapping[str, torch.Tensor], give_way: Callable[[], object] = bool
+    path: Path, tensors: Mapping[str, torch.Tensor], give_way: Callable[[], object] = lambda: None
 ) -> File:
     """`give_way` is called between chunks, and may block."""
     # Widest types first, so that every tensor is aligned.

@@ -40,7 +40,10 @@ def longest_copied(run_folder: Path, tokenizer: Tokenizer, text: str) -> Copied 
 
 
 def find_copied(
-    corpus: Iterable[Text], tokenizer: Tokenizer, text: str, give_up: Callable[[], bool] = bool
+    corpus: Iterable[Text],
+    tokenizer: Tokenizer,
+    text: str,
+    give_up: Callable[[], bool] = lambda: False,
 ) -> Copied | None:
     """One pass over `corpus`. None if `give_up` cut it short."""
     ids = tokenizer.encode(text)

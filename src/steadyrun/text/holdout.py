@@ -107,7 +107,7 @@ def split(file: TokenFile, fraction: float | None) -> Split:
         return nothing  # an answer is not parted from its prompt
     else:
         held, is_tail = _tails(file, fraction), True
-        words = f"the last {fraction * 100:.3g}%" + " of each document" * (count > 1)
+        words = f"the last {fraction * 100:.3g}%" + (" of each document" if count > 1 else "")
     train = held.rest()
     if len(held) < fewest or len(train) < 2:
         return nothing

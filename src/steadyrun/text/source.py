@@ -153,7 +153,7 @@ def tokenizer_notes(name: str, tokenizer: Tokenizer) -> Mapping[str, Any]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _stored(file: TokenFile) -> Iterator[Document]:

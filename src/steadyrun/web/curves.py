@@ -21,7 +21,7 @@ _LAST_STEP = 1 << 53  # the largest that a browser counts exactly
 
 
 @dataclass(frozen=True)
-class Window:
+class StepRange:
     """The steps to draw, and in about how many points."""
 
     first: float = -math.inf
@@ -38,7 +38,7 @@ class Series:
         kept = bisect_right(self.steps, step)
         del self.steps[kept:], self.values[kept:]
 
-    def thinned(self, window: Window) -> dict[str, list[float]]:
+    def thinned(self, window: StepRange) -> dict[str, list[float]]:
         """Steps and values; if there are too many, the mean, low and high of each bucket."""
         # One more on each side, so that a line runs to the edge of the chart.
         start = max(bisect_left(self.steps, window.first) - 1, 0)
@@ -85,7 +85,7 @@ class Columns:
         for series in self.series.values():
             series.cut(step)
 
-    def thinned(self, window: Window) -> dict[str, dict[str, list[float]]]:
+    def thinned(self, window: StepRange) -> dict[str, dict[str, list[float]]]:
         return {name: one.thinned(window) for name, one in self.series.items() if one.steps}
 
 

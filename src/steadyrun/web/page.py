@@ -11,14 +11,15 @@ from string import Template
 from typing import Any
 
 from steadyrun.base import console, settings
+from steadyrun.base.finite import finite
 from steadyrun.config import Config
 from steadyrun.control.changes import LIVE
-from steadyrun.web.curves import Window
+from steadyrun.web.curves import StepRange
 from steadyrun.web.view import RunView
 
 # Joined into one module, so that a report is one file and nothing has to be built.
 _SCRIPTS = ("dom", "source", "scales", "chart", "curves", "panels", "steering", "main")
-_REPORT_WINDOW = Window(points=4000)
+_REPORT_WINDOW = StepRange(points=4000)
 _REPORT_SAMPLES = 100
 
 
@@ -49,10 +50,8 @@ def plain(value: Any) -> Any:
             return {plain(name): plain(inner) for name, inner in value.items()}
         case list() | tuple():
             return list(map(plain, value))
-        case float():
-            return value if math.isfinite(value) else None
-        case int() | None:
-            return value
+        case float() | int() | None:
+            return finite(value)
     return console.printable(str(value))
 
 

@@ -16,7 +16,7 @@ from steadyrun.base import console
 from steadyrun.control.send import send
 from steadyrun.errors import BadInput, Error
 from steadyrun.web import page
-from steadyrun.web.curves import Window
+from steadyrun.web.curves import StepRange
 from steadyrun.web.view import RunView
 
 # Any port, as a tunnel may change it. It is the name that gives away DNS rebinding.
@@ -135,14 +135,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
-def _window(fields: dict[str, str]) -> Window:
+def _window(fields: dict[str, str]) -> StepRange:
     try:
         first, last = float(fields.get("first", -math.inf)), float(fields.get("last", math.inf))
     except ValueError:
         first = last = math.nan
     if not first <= last:
         raise BadInput("Expected first and last to be steps, in that order.")
-    return Window(first, last)
+    return StepRange(first, last)
 
 
 def _send(run: RunView, body: Any) -> dict[str, Any]:

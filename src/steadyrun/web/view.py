@@ -18,7 +18,7 @@ from steadyrun.store import metrics
 from steadyrun.store.catalog import CheckpointCatalog
 from steadyrun.store.folder import Folder, read_toml
 from steadyrun.web import samples
-from steadyrun.web.curves import Columns, Curves, Window
+from steadyrun.web.curves import Columns, Curves, StepRange
 from steadyrun.web.marks import Mark, marks
 
 
@@ -74,7 +74,7 @@ class RunView:
                 "problems": problems,
             }
 
-    def curves(self, window: Window) -> list[dict[str, Any]]:
+    def curves(self, window: StepRange) -> list[dict[str, Any]]:
         """The series as of the last `summary`."""
         with self._lock:
             return [

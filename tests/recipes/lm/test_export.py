@@ -11,7 +11,7 @@ import steadyrun as sr
 from steadyrun.models.hub import import_transformers
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm.loading import load
-from tests.recipes.lm.saved_models import (
+from tests.models.saved_models import (
     TEXT,
     TOKENIZER,
     assert_same_logits,

@@ -10,7 +10,7 @@ from steadyrun.models.pretrained import full_name
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm.loading import load, load_tokenizer
 from steadyrun.text.tokenizer import character_tokenizer
-from tests.recipes.lm.saved_models import (
+from tests.models.saved_models import (
     TOKENIZER,
     assert_same_logits,
     logits,

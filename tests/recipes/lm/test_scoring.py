@@ -9,7 +9,7 @@ from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm.score_settings import Score
 from steadyrun.recipes.lm.use import scoring
-from tests.recipes.lm.saved_models import TEXT, TOKENIZER, logits, save_gpt2, tiny_gpt2
+from tests.models.saved_models import TEXT, TOKENIZER, logits, save_gpt2, tiny_gpt2
 
 MODEL = tiny_gpt2()
 

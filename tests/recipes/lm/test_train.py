@@ -11,9 +11,9 @@ from steadyrun.base import cache
 from steadyrun.recipes.lm import train
 from steadyrun.recipes.lm.loading import load_tokenizer
 from steadyrun.text.copying import longest_copied
-from tests.recipes.lm.corpora import save
-from tests.recipes.lm.vocabularies import prose
 from tests.support import assert_identical, cli, curve, lines, rows, saved_bytes
+from tests.text.corpora import save
+from tests.text.vocabularies import prose
 
 TINY = ("--model", "scratch", "--layers", 1, "--heads", 2, "--width", 16, "--context", 16)
 QUICK = (*TINY, "--batch-size", 4, "--sample-tokens", 8, "--eval-examples", 4, "--log-every", 1)

@@ -5,8 +5,8 @@ import pytest
 from steadyrun.recipes.lm.windows import Mixture, collate, count_targets, windows_of
 from steadyrun.text import holdout
 from steadyrun.text.holdout import Text
-from tests.recipes.lm.corpora import save, tokens_of
-from tests.recipes.lm.vocabularies import END, prose, tokenizer_of
+from tests.text.corpora import save, tokens_of
+from tests.text.vocabularies import END, prose, tokenizer_of
 
 
 def targets(windows):

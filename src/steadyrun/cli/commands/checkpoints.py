@@ -35,5 +35,7 @@ def _show(listing: list[Listing], *, as_json: bool) -> None:
         return
     flags.print_text(f"{'step':>9} {'size':>10}")
     for row in listing:
-        remark = "best" + ", weights alone" * (not row.resumable) if row.best else ""
+        remark = ""
+        if row.best:
+            remark = "best" if row.resumable else "best, weights alone"
         flags.print_text(f"{row.step:>9} {console.size(row.size):>10}  {remark}".rstrip())

@@ -5,7 +5,8 @@ from typing import Any
 
 import steadyrun as sr
 from steadyrun.base import files
-from steadyrun.cli import choices, flags, recognise
+from steadyrun.cli import flags, recognise
+from steadyrun.cli.process import keep_freed_memory
 from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Scoring, Target
 from steadyrun.store.catalog import CheckpointCatalog
@@ -21,25 +22,27 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     parser.add_argument("--follow", action="store_true", help="go on until the run ends")
     parser.add_argument("--each", action="store_true", help="follow every checkpoint, in order")
     flags.add_json(parser)
-    return recognise.parse(parser, words, "Score")
+    return recognise.parse(parser, words, "eval")
 
 
 def execute(args: argparse.Namespace) -> None:
     target, machine = flags.target(args), args.machine
     machine.apply()
+    keep_freed_memory()
     if args.each and not args.follow:
         raise BadInput("--each goes with --follow.")
     if args.follow and getattr(args.settings, "quantize", None):
         raise BadInput("A quantised model cannot take new checkpoints. Leave out --quantize.")
     if args.follow:
         target = _await_checkpoint(target)
-    scoring: Scoring = choices.recipe_module(args.recipe, "use").scoring(
-        target, tuple(args.data), args.settings
-    )
+    scoring: Scoring = args.recipe.scoring(target, tuple(args.data), args.settings)
     where = {"device": machine.device, "precision": machine.precision}
     if not args.follow:
         scores = scoring.present(sr.evaluate(scoring.model, scoring.eval, **where))
-        flags.print_json(scores) if args.json else flags.print_text(_spelled(scores, "\n"))
+        if args.json:
+            flags.print_json(scores)
+        else:
+            flags.print_text(_spelled(scores, "\n"))
         return
 
     rows = []

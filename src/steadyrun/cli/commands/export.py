@@ -5,33 +5,29 @@ from pathlib import Path
 
 import steadyrun as sr
 from steadyrun.base import console, files
-from steadyrun.cli import choices, flags, recognise
-from steadyrun.errors import BadInput
+from steadyrun.cli import flags, recognise
 from steadyrun.recipes.job import Target
+from steadyrun.recipes.launch import registry
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     flags.add_target(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--adapter", action="store_true", help="of a LoRA run: the adapter alone")
-    parser.add_argument(
-        "--trust-remote-code", action="store_true", help="run the code that comes with the model"
-    )
     flags.add_json(parser)
+    return flags.parse_all(parser, words, added=recognise.add_flags(parser, "export"))
 
 
 def execute(args: argparse.Namespace) -> None:
     target, out = flags.target(args), files.expanded(args.out)
     files.check_unused(out)
-    by_script = target.is_run and "recipe" not in sr.read_settings(target.name)
-    recipe = None if by_script else recognise.recipe_of(target)
-    options = {name: True for name in ("adapter", "trust_remote_code") if getattr(args, name)}
-    if options and recipe != "lm":
-        raise BadInput("--adapter and --trust-remote-code are for a language model.")
-    if recipe:
-        choices.recipe_module(recipe, "use").export(target, out, **options)
-    else:
+    if target.is_run and "recipe" not in sr.read_settings(target.name):
+        recognise.refuse_stray(args, args.added, None, "a script's run")
         _export_tensors(target, out)
+    else:
+        recipe = registry.of_target(target)
+        own = recipe.settings.get("export")
+        recognise.refuse_stray(args, args.added, own, f"a {recipe.name} model")
+        recipe.export(target, out, **(flags.given(args, own) if own else {}))
     console.say(f"Wrote {out}.")
     if args.json:
         flags.print_json({"out": str(out), "files": sorted(path.name for path in out.iterdir())})

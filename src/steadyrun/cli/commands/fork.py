@@ -4,13 +4,14 @@ import argparse
 
 import steadyrun as sr
 from steadyrun.base import console, settings
-from steadyrun.cli import choices, flags
+from steadyrun.cli import flags, train_flags
 from steadyrun.config import Config
 from steadyrun.control.changes import LIVE
 from steadyrun.errors import BadInput
+from steadyrun.recipes.launch import choices, registry
 from steadyrun.store.folder import Folder
 
-_FIXED = ("optimizer", "freeze", "model", "layers", "heads", "width", "positions", "lora")
+_FIXED = ("optimizer", "freeze")
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -19,20 +20,20 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     parser.add_argument("new", metavar="NEW", help="a new or empty folder")
     parser.add_argument("--step", type=int, metavar="N", help="the checkpoint; else the newest")
     flags.add_json(parser)
-    if recipe := sr.read_settings(flags.first(parser, words, "the run")).get("recipe"):
-        choices.add_flags(parser, str(recipe))
+    name = sr.read_settings(flags.first(parser, words, "the run")).get("recipe")
+    if recipe := registry.named(str(name)) if name else None:
+        train_flags.add(parser, recipe)
     return flags.parse_all(parser, words, recipe=recipe)
 
 
 def execute(args: argparse.Namespace) -> None:
-    given = choices.given(args, args.recipe) if args.recipe else {}
+    given = train_flags.given(args, args.recipe) if args.recipe else {}
     if args.recipe:
         before = sr.read_settings(args.run)
-        settings.pick(Config, choices.merge(args, args.recipe, before))
-        recorded = choices.merge(argparse.Namespace(config=None), args.recipe, before)
-        if fixed := [
-            name for name in _FIXED if name in given and given[name] != recorded.get(name)
-        ]:
+        settings.pick(Config, choices.merge(args.recipe, before, given).values)
+        recorded = choices.merge(args.recipe, before, {}).values
+        changed = {name for name, value in given.items() if value != recorded.get(name)}
+        if fixed := [name for name in (*_FIXED, *args.recipe.fixed) if name in changed]:
             raise BadInput(
                 f"A branch keeps its model and optimizer, so --{fixed[0]} cannot change. "
                 f"Begin a new run with --init-from {args.run} instead."
@@ -41,8 +42,8 @@ def execute(args: argparse.Namespace) -> None:
     live = {name: value for name, value in given.items() if name in LIVE and value != "auto"}
     step = sr.fork(args.run, args.new, step=args.step, **live)
     if given:
-        chosen = choices.merge(args, args.recipe, sr.read_settings(args.new))
-        Folder(args.new).write_settings({"recipe": args.recipe, **choices.recordable(chosen)})
+        chosen = choices.merge(args.recipe, sr.read_settings(args.new), given)
+        Folder(args.new).write_settings(chosen.recordable())
     how = f"`steadyrun resume {args.new}`" if args.recipe else "Its script, given that folder,"
     console.say(f"{args.new} branches off {args.run} at step {step}. {how} trains it.")
     if args.json:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun.base import console, files
-from steadyrun.cli import choices, flags, recognise
+from steadyrun.cli import flags, recognise
 from steadyrun.errors import BadInput
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -27,7 +27,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
         "--format", choices=["jsonl", *_SEPARATORS], help="else by the ending of --out, else jsonl"
     )
     flags.add_json(parser)
-    return recognise.parse(parser, words, "Predict")
+    return recognise.parse(parser, words, "predict")
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -38,10 +38,9 @@ def execute(args: argparse.Namespace) -> None:
         raise BadInput(f"Cannot write {out}. Name a new file, in a folder that exists.")
     args.machine.apply()
     device = pick_device(args.machine.device)
-    use = choices.recipe_module(args.recipe, "use")
     form = args.format or (out.suffix.lower()[1:] if out else "jsonl")
     with autocast(pick_precision(args.machine.precision, device), device):
-        records = use.predict(flags.target(args), tuple(args.data), args.settings, device)
+        records = args.recipe.predict(flags.target(args), tuple(args.data), args.settings, device)
         if args.json and not out:
             flags.print_json(list(records))
             return

@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
-from steadyrun.base import files, settings
-from steadyrun.cli import choices, flags, supervisor
+from steadyrun.base import files
+from steadyrun.cli import flags, supervisor
 from steadyrun.cli.commands import train
+from steadyrun.cli.process import keep_freed_memory
+from steadyrun.recipes.launch import choices, registry
 from steadyrun.store.folder import Folder
 
 
@@ -16,17 +18,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    recipe, folder = choices.recipe_of(args.run), Folder(args.run)
-    chosen = choices.merge(argparse.Namespace(config=None), recipe, choices.recorded(folder))
-    for name in ("mirror", "max_time", "restarts", "hang_timeout"):
-        chosen.pop(name, None)
-    if train.wants_supervisor(launch := settings.pick(choices.Launch, chosen)):
+    recipe, folder = registry.of_run(args.run), Folder(args.run)
+    chosen = choices.merge(recipe, choices.recorded(folder), {})
+    chosen = chosen.without("mirror", "max_time", "restarts", "hang_timeout")
+    if train.wants_supervisor(chosen.launch):
         files.check_unused(Path(args.new))
-        return supervisor.supervise(args.words, launch, since=0)
+        return supervisor.supervise(args.words, chosen.launch, since=0)
 
-    from steadyrun.cli import assembly
+    from steadyrun.recipes.launch import assembly
 
-    run = assembly.assemble(recipe, folder, chosen, keep_nothing=True)
+    keep_freed_memory()
+    run = assembly.assemble(folder, chosen, keep_nothing=True)
     result = run.replay(args.new)
     if args.json and run.is_chief:
         flags.print_json({"step": result.step, "identical": True})

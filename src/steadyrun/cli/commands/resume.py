@@ -2,8 +2,10 @@
 
 import argparse
 
-from steadyrun.cli import choices, flags
+import steadyrun as sr
+from steadyrun.cli import flags
 from steadyrun.cli.commands import train
+from steadyrun.recipes.launch import registry
 from steadyrun.store.folder import Folder
 
 execute = train.execute
@@ -17,7 +19,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     early.add_argument("--mirror", nargs="?")
     if url := early.parse_known_args(words)[0].mirror:
         Folder(run).check_usable()
-        train.fetch(Folder(run), url)
-    recipe = choices.recipe_of(run)
+        sr.Mirror(url).fetch(run)
+    recipe = registry.of_run(run)
     train.add_flags(parser, recipe)
-    return flags.parse_all(parser, words, recipe=recipe)
+    return flags.parse_all(parser, words, recipe=recipe, data=None)

@@ -10,7 +10,7 @@ from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation.graph import stepper
 
 
-class Window:
+class Context:
     """When it is full the older half is dropped and the rest is read again, in one pass.
 
     Positions are absolute, so a cache cannot simply be shifted. This way each token is read

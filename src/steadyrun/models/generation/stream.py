@@ -12,7 +12,7 @@ from steadyrun.base import seeds
 from steadyrun.errors import BadInput
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation.choice import choose
-from steadyrun.models.generation.context import Window
+from steadyrun.models.generation.context import Context
 from steadyrun.models.generation.prompt import Prompt
 from steadyrun.models.generation.sampling import Sampling
 from steadyrun.text.tokenizer import Tokenizer
@@ -114,12 +114,12 @@ class Stream(Iterator[Piece]):
         for sample, transcript in running.items():
             yield from transcript.finish(sample)
 
-    def _new_window(self) -> Window:
+    def _new_window(self) -> Context:
         prompt, limit = self._prompt.ids, self._sampling.limit
         size = self._size if limit is None else min(self._size, len(prompt) + limit)
-        return Window(self._model, prompt, self._sampling.samples, size)
+        return Context(self._model, prompt, self._sampling.samples, size)
 
-    def _draw(self, window: Window, index: int) -> list[int]:
+    def _draw(self, window: Context, index: int) -> list[int]:
         # A padded vocabulary has ids that stand for no text.
         logits = window.logits()[:, : self._tokenizer.vocab_size]
         draws = [seeds.uniform(self._seed, sample, index) for sample in range(len(logits))]

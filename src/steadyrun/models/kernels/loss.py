@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from steadyrun.models.kernels.matmul import Function, is_eager_on_cpu, keep_freed_memory, linear
+from steadyrun.models.kernels.matmul import Function, linear
 
 IGNORED = -100
 _CPU_LOGITS = 1 << 25  # in a chunk
@@ -25,8 +25,6 @@ _CPU_PART = 2048
 
 def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """The mean loss of the logits `hidden @ head.T` over the targets that count; 0 if none does."""
-    if is_eager_on_cpu(hidden):
-        keep_freed_memory()
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
     loss: Tensor = _CrossEntropy.apply(

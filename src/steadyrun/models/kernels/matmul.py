@@ -4,7 +4,6 @@ The choice comes from the CPU's features and never from a clock, because it deci
 of the weights. On every other device and precision these are torch's own products.
 """
 
-import ctypes
 import functools
 import os
 import platform
@@ -37,20 +36,6 @@ def training_kernel() -> str:
     else:
         suits = torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
     return "onednn" if suits and has_onednn() else "plain"
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc keep what one step frees for the next, for the rest of this process.
-
-    By default it hands a gigabyte back to the system after each step of GPT-2, and the next step
-    pays a page fault for every 4 kB of it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_threshold, 32 << 20)
 
 
 def is_eager_on_cpu(tensor: Tensor) -> bool:

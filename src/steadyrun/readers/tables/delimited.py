@@ -80,7 +80,8 @@ def open_delimited(
                 continue
             if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
                 raise BadInput(
-                    f"{path}:{line}: this row has {len(cells)} cell{'s' * (len(cells) > 1)}, but "
+                    f"{path}:{line}: this row has {len(cells)} "
+                    f"{'cells' if len(cells) > 1 else 'cell'}, but "
                     f"line {first_line} has {width}. Mend the row, quoting any cell that holds a "
                     f"{layout.dialect.name}, or give --separator ('line' for one cell per line)."
                 )

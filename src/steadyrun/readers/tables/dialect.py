@@ -31,7 +31,6 @@ class Dialect:
 
     def split(self, path: Path, lines: Iterable[Line]) -> Iterator[Record]:
         """The records that are not blank."""
-        csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD))
         source = _Source(lines)
         for number, line in source:
             if len(line) >= limits.COLUMNS and self._count(line) >= limits.COLUMNS:
@@ -78,7 +77,8 @@ class Dialect:
         reader = csv.reader(
             feed(), delimiter=self.separator, skipinitialspace=self.padded, strict=True
         )
-        with contextlib.suppress(csv.Error):
+        with contextlib.suppress(csv.Error), contextlib.ExitStack() as undo:
+            undo.callback(csv.field_size_limit, csv.field_size_limit(limits.RECORD))
             cells = next(reader)
             if self.separator != "\t" or not _are_whole_rows(taken):
                 return cells

@@ -77,7 +77,8 @@ def _classifying(request: Request, start: Start) -> Job:
     data = Texts(zip(classifier.encode(examples), places, strict=True), classifier.encode(extra))
     sizes = Counter(places).most_common()
     shown = ", ".join(f"{classifier.classes[place][:40]} ({n:,})" for place, n in sizes[:10])
-    console.say(f"Training on {len(sizes):,} classes: {shown}{', ...' * (len(sizes) > 10)}")
+    more = ", ..." if len(sizes) > 10 else ""
+    console.say(f"Training on {len(sizes):,} classes: {shown}{more}")
 
     habits = _LSTM if start.is_lstm else _encoder_habits(classifier)
     norm = None if settings.adversarial == "none" else settings.norm or _norm(classifier, start)

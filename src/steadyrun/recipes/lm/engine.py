@@ -14,6 +14,7 @@ from steadyrun.models.generation.tiles import tile
 from steadyrun.models.gpt2 import GPT2
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import loading
+from steadyrun.runtime.devices import pick_precision
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -42,9 +43,8 @@ def load(name: str, engine: Engine) -> loading.Loaded:
     device = sr.pick_device("cpu" if engine.quantize else engine.device)
     target = Target(name, engine.weights, engine.step)
     loaded = loading.load(target, trust_remote_code=engine.trust_remote_code)
-    model, precision = loaded.model.requires_grad_(False).to(device), engine.precision
-    if precision == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported(False):
-        precision = "bf16"
+    model = loaded.model.requires_grad_(False).to(device)
+    precision = pick_precision(engine.precision, device)
     if precision in _HALVES:
         for parameter in model.parameters():  # not the buffers: rotary angles need all their bits
             parameter.data = parameter.data.to(_HALVES[precision])

@@ -10,7 +10,7 @@ from steadyrun import readers
 from steadyrun.errors import BadInput
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.kernels.loss import IGNORED
-from steadyrun.recipes.lm.prediction import Batch, Window, predict
+from steadyrun.recipes.lm.prediction import Batch, Passage, predict
 from steadyrun.recipes.lm.score_settings import Score
 from steadyrun.text.tokenizer import Tokenizer
 
@@ -31,7 +31,7 @@ def read_passages(files: Iterable[Path], settings: Score) -> Iterator[tuple[str,
 
 def last_word_window(
     where: str, text: str, tokenizer: Tokenizer, context: int
-) -> tuple[Window, int]:
+) -> tuple[Passage, int]:
     """The window that ends with the passage's last word, and the number of bytes in that word.
 
     As in lm-evaluation-harness, the word owns the space before it, and its tokens are those that

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.kernels.loss import IGNORED
 
-Window = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # tokens, and the token after each
+Passage = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # tokens, and the token after each
 Batch = tuple[Tensor, Tensor]
 
 _TOKENS_AT_ONCE = 2048
@@ -23,7 +23,7 @@ def batch_size(longest: int) -> int:
     return max(1, _TOKENS_AT_ONCE // longest)
 
 
-def pad(windows: Sequence[Window]) -> Batch:
+def pad(windows: Sequence[Passage]) -> Batch:
     """Padding goes on the right, where a causal model cannot see it."""
     tokens, targets = (
         [torch.from_numpy(part) for part in parts] for parts in zip(*windows, strict=True)

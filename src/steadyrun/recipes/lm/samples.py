@@ -95,7 +95,7 @@ def _shown(record: dict[str, Any]) -> str:
     # Indented, so that the model's text cannot pass for one of our own messages.
     text = textwrap.indent(text, "  | ", lambda _: True)
     copied = record["copied"]
-    excerpt = copied["text"][:_EXCERPT] + "..." * (len(copied["text"]) > _EXCERPT)
+    excerpt = copied["text"][:_EXCERPT] + ("..." if len(copied["text"]) > _EXCERPT else "")
     return (
         f"Sample at step {record['step']:,}:\n{text.removesuffix(chr(10))}\n"
         "  Longest span copied from the training text: "

@@ -16,7 +16,7 @@ from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.recipes.job import Scoring, Target
 from steadyrun.recipes.lm.last_word import last_word_loss, last_word_window, read_passages
 from steadyrun.recipes.lm.loading import load
-from steadyrun.recipes.lm.prediction import Batch, Window, batch_size, pad, predict
+from steadyrun.recipes.lm.prediction import Batch, Passage, batch_size, pad, predict
 from steadyrun.recipes.lm.score_settings import LONGEST_USUAL_CONTEXT, Score
 from steadyrun.text.source import Source, counted
 from steadyrun.text.token_file import TokenFile
@@ -26,7 +26,7 @@ _BLOCK = 1 << 20  # tokens decoded at once
 
 
 @dataclass(frozen=True)
-class Windows:
+class ScoringWindows:
     """Every token after the first, predicted once. Where windows overlap, the later only reads."""
 
     tokens: TokenFile
@@ -36,7 +36,7 @@ class Windows:
     def __len__(self) -> int:
         return 1 + math.ceil(max(0, len(self.tokens) - 1 - self.context) / self.stride)
 
-    def __getitem__(self, index: int) -> Window:
+    def __getitem__(self, index: int) -> Passage:
         start = index * self.stride
         ids = self.tokens.ids[start : start + self.context + 1].astype(np.int64)
         targets = np.where(self.tokens.trained(start + 1, start + len(ids)), ids[1:], IGNORED)
@@ -96,7 +96,7 @@ def _all_tokens(
     if not amounts.tokens:
         raise BadInput(f"{source.label} has no token to predict after its first. Give more text.")
     say(f"{source.describe(tokens)}; windows of {context:,}, {stride:,} apart")
-    windows = Windows(tokens, context, stride)
+    windows = ScoringWindows(tokens, context, stride)
     size = batch_size(context)
     return sr.Eval(windows, _token_loss, count=_targets, collate=pad, batch_size=size), amounts
 

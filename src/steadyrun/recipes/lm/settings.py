@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from steadyrun.base.intervals import check_interval
-from steadyrun.base.settings import setting
+from steadyrun.base.settings import Settings, setting
 from steadyrun.readers.settings import Reading
 from steadyrun.recipes.lm.score_settings import Score
 
@@ -64,3 +64,9 @@ class Train(Reading):
     sample_prompt: str = setting("", "the text that samples continue")
     sample_tokens: int | None = setting(None, "tokens in a sample; else set by the sizes", least=1)
     samples: int = setting(1, "how many samples each time", least=1, most=1024)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(Settings):
+    adapter: bool = setting(False, "of a LoRA run: the adapter alone")
+    trust_remote_code: bool = setting(False, "run the code that comes with the model")

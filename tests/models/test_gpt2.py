@@ -11,7 +11,7 @@ from steadyrun.models.generation.stream import stream
 from steadyrun.models.gpt2 import GPT2, Architecture, Unsupported
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import engine, loading
-from tests.recipes.lm.small_models import batch_of, gradients, small_gpt2
+from tests.models.small_models import batch_of, gradients, small_gpt2
 
 
 @pytest.mark.slow

@@ -11,14 +11,14 @@ from steadyrun.models.pretrained import open_model
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm.export import export
 from steadyrun.recipes.lm.loading import load, load_tokenizer
-from tests.recipes.lm.saved_models import (
+from tests.models.saved_models import (
     TOKENIZER,
     assert_same_logits,
     tiny_gpt2,
     trainable,
     write_files,
 )
-from tests.recipes.lm.tf1.writer import (
+from tests.models.tf1.writer import (
     raw,
     variables,
     write_bundle,

@@ -12,8 +12,8 @@ from steadyrun.readers import Reading
 from steadyrun.recipes.lm.loading import named_tokenizer
 from steadyrun.text import cutting, token_file, tokenising
 from steadyrun.text.source import Source
-from tests.recipes.lm.corpora import save, tokens_of
-from tests.recipes.lm.vocabularies import END, prose, tokenizer_of
+from tests.text.corpora import save, tokens_of
+from tests.text.vocabularies import END, prose, tokenizer_of
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_what_a_killed_attempt_left_is_removed_and_never_used(tmp_path, spawn):
     script = f"""
 import threading
 from steadyrun.text import tokenising
-from tests.recipes.lm.corpora import tokens_of
+from tests.text.corpora import tokens_of
 def stall(*arguments, tokenise=tokenising.tokenise):
     yield next(tokenise(*arguments))
     threading.Event().wait()

@@ -11,8 +11,8 @@ from steadyrun.models.generation.sampling import Engine, Sampling
 from steadyrun.models.generation.stream import stream
 from steadyrun.models.generation.tiles import Int8Linear, TiledLinear, tile
 from steadyrun.recipes.lm import engine
-from tests.recipes.lm.saved_models import TOKENS, save_with_transformers
-from tests.recipes.lm.small_models import batch_of, small_gpt2
+from tests.models.saved_models import TOKENS, save_with_transformers
+from tests.models.small_models import batch_of, small_gpt2
 
 SHAPES = [(1, 1, 40), (3, 1, 40), (2, 40), (2, 30, 40), (0, 40)]
 

@@ -10,8 +10,8 @@ import pytest
 
 from steadyrun.errors import BadInput
 from steadyrun.models.pretrained import open_model
-from tests.recipes.lm.saved_models import tiny_gpt2, write_files
-from tests.recipes.lm.tf1 import writer
+from tests.models.saved_models import tiny_gpt2, write_files
+from tests.models.tf1 import writer
 
 VARIABLES = writer.variables(tiny_gpt2(width=4, layers=1))
 RECORDS, DATA = writer.bundle(VARIABLES)

@@ -8,7 +8,7 @@ from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm.export import export
 from steadyrun.recipes.lm.loading import load
-from tests.recipes.lm.saved_models import (
+from tests.models.saved_models import (
     TOKENS,
     assert_same_logits,
     load_with_transformers,

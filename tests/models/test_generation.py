@@ -14,7 +14,7 @@ from steadyrun.errors import BadInput
 from steadyrun.models.generation.sampling import Sampling
 from steadyrun.models.generation.stream import stream
 from steadyrun.text.tokenizer import character_tokenizer, tokenizer_from_files
-from tests.recipes.lm.small_models import Reciter, small_gpt2
+from tests.models.small_models import Reciter, small_gpt2
 
 END = "<|endoftext|>"
 LETTERS = character_tokenizer(string.ascii_lowercase + " \n", with_end=True)

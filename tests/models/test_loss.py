@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadyrun.models.kernels import loss as chunked
-from tests.recipes.lm.small_models import batch_of, gradients, small_gpt2
+from tests.models.small_models import batch_of, gradients, small_gpt2
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,43 +11,45 @@ from torch import nn
 import steadyrun as sr
 from steadyrun.base import console, settings
 from steadyrun.base.seeds import key
-from steadyrun.cli import choices
-from steadyrun.control.changes import overlaid
 from steadyrun.errors import BadInput, Damaged
 from steadyrun.recipes import optimizers
 from steadyrun.recipes.job import Common, Job, Request
+from steadyrun.recipes.launch.choices import Choices, Launch
+from steadyrun.restore import recovery
 from steadyrun.restore.warm_start import matches
-from steadyrun.runtime.devices import pick_precision, seed_generators
+from steadyrun.runtime.devices import (
+    borrowed_generators,
+    borrowed_threads,
+    pick_precision,
+    seed_generators,
+)
 from steadyrun.store.folder import Folder
 
 
-def assemble(
-    recipe: str, folder: Folder, chosen: Mapping[str, Any], *, keep_nothing: bool
-) -> sr.Run:
+def assemble(folder: Folder, choices: Choices, *, keep_nothing: bool = False) -> sr.Run:
     """`keep_nothing` leaves out the mirror and the notices."""
-    device = sr.pick_device(chosen.get("device", "auto"))
-    chosen = {"threads": _threads(), **chosen}
-    if chosen.get("precision", "auto") == "auto":
-        chosen["precision"] = pick_precision("auto", device)
-    torch.set_num_threads(chosen["threads"])
-    outer = {} if keep_nothing else _outer_hooks(settings.pick(choices.Launch, chosen))
+    device = sr.pick_device(choices.config.device)
+    if choices.config.precision == "auto":
+        choices = choices.without("precision")
+    machine = {"threads": _threads(), "precision": pick_precision("auto", device)}
+    choices = replace(choices, values=machine | dict(choices.values))
+    outer = {} if keep_nothing else _outer_hooks(choices.launch)
 
-    seed_generators(key(chosen.get("seed", 0), "model"))
-    known = {name: chosen[name] for name in settings.declarations(sr.Config) if name in chosen}
-    request = Request(chosen["data"], settings.pick(Common, chosen), known, device, _assets(folder))
-    own: Any = settings.pick(choices.groups(recipe)[recipe], chosen)
-    job: Job = choices.recipe_module(recipe, "train").prepare(request, own)
+    config = choices.config
+    of_config = {k: v for k, v in choices.values.items() if k in settings.declarations(sr.Config)}
+    with console.quiet(config.quiet), borrowed_threads(config.threads), borrowed_generators():
+        seed_generators(key(config.seed, "model"))
+        request = Request(choices.data, choices.common, of_config, device, _assets(folder))
+        job = choices.recipe.prepare(request, choices.own)
 
-    values = _filled(chosen, job.defaults)
-    config, common = settings.pick(sr.Config, values), settings.pick(Common, values)
+    choices = choices.with_defaults(job.defaults)
+    config, common, launch = choices.config, choices.common, choices.launch
     _freeze(job, common.freeze)
-    make = job.optimizer or optimizers.build
-    launch = settings.pick(choices.Launch, values)
     profile = sr.Profile(launch.profile_every, graph=launch.graph)
     return sr.Run(
         folder.name,
         job.model,
-        optimizer=functools.partial(_optimizer, make, common, config),
+        optimizer=functools.partial(_optimizer, job.optimizer or optimizers.build, common, config),
         tasks=job.tasks,
         evals=job.evals,
         config=config,
@@ -55,8 +57,8 @@ def assemble(
         init_from=_warm_start(common),
         about=sr.About(
             notes=common.notes,
-            settings={"recipe": recipe, **choices.recordable(values)},
-            identity={"recipe": recipe, **job.identity},
+            settings=choices.recordable(),
+            identity={"recipe": choices.recipe.name, **job.identity},
             machine=job.machine,
             assets=job.assets,
         ),
@@ -80,20 +82,13 @@ def _threads() -> int:
 
 
 def _assets(folder: Folder) -> dict[str, bytes]:
-    if not choices.has_begun(folder):
+    if not recovery.has_begun(folder):
         return {}
     try:
         return sr.read_assets(folder.path)
     except Damaged as damage:
         console.warn(str(damage))
         return {}
-
-
-def _filled(chosen: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    values = overlaid({k: v for k, v in defaults.items() if v is not None}, chosen)
-    if values.get("steps") == "forever" and "schedule" not in chosen:
-        values["schedule"] = "constant"
-    return values
 
 
 def _freeze(job: Job, patterns: tuple[str, ...]) -> None:
@@ -119,7 +114,7 @@ def _warm_start(common: Common) -> sr.WarmStart | None:
     return sr.WarmStart(common.init_from, only=common.init_only, rename=rename)
 
 
-def _outer_hooks(launch: choices.Launch) -> dict[str, Any]:
+def _outer_hooks(launch: Launch) -> dict[str, Any]:
     hooks: dict[str, Any] = {}
     if launch.mirror:
         hooks["mirror"] = sr.Mirror(launch.mirror)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from steadyrun.text import cutting
-from tests.recipes.lm.vocabularies import END, FAMILIES, prose, tokenizer_of
+from tests.text.vocabularies import END, FAMILIES, prose, tokenizer_of
 
 SIZE = 12_000
 TEXTS = {

@@ -4,7 +4,7 @@ import json
 
 from steadyrun.readers import Reading
 from steadyrun.text.source import Source
-from tests.recipes.lm.vocabularies import tokenizer_of
+from tests.text.vocabularies import tokenizer_of
 
 
 def tokens_of(*paths, family="gpt2", **options):

@@ -7,7 +7,7 @@ import h5py
 import torch
 
 from steadyrun.models.tf1.table import checksum
-from tests.recipes.lm.saved_models import TOKENIZER, write_files
+from tests.models.saved_models import TOKENIZER, write_files
 
 DTYPES = {torch.float32: 1, torch.int64: 9, torch.bfloat16: 14, torch.float16: 19}
 

@@ -3,8 +3,8 @@ import pytest
 from steadyrun.errors import BadInput
 from steadyrun.readers import Reading
 from steadyrun.text.corpus import Corpus, Sources
-from tests.recipes.lm.corpora import save
-from tests.recipes.lm.vocabularies import END, prose, tokenizer_of
+from tests.text.corpora import save
+from tests.text.vocabularies import END, prose, tokenizer_of
 
 
 def load(*data, val=(), fraction=None, family="char"):

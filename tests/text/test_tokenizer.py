@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from steadyrun.errors import BadInput
 from steadyrun.text.tokenizer import character_tokenizer, tokenizer_from_files
 from steadyrun.text.vocabulary import Vocabulary
-from tests.recipes.lm.vocabularies import END, FAMILIES, prose, tokenizer_of, trained
+from tests.text.vocabularies import END, FAMILIES, prose, tokenizer_of, trained
 
 
 def pair_files(merges):

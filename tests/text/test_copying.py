@@ -5,8 +5,8 @@ import pytest
 
 from steadyrun.text import copying
 from steadyrun.text.holdout import Text
-from tests.recipes.lm.corpora import save, tokens_of
-from tests.recipes.lm.vocabularies import tokenizer_of
+from tests.text.corpora import save, tokens_of
+from tests.text.vocabularies import tokenizer_of
 
 
 @pytest.mark.parametrize("seed", range(12))

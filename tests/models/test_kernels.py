@@ -3,7 +3,7 @@ from torch.testing import assert_close
 
 from steadyrun.errors import BadInput
 from steadyrun.models.kernels import matmul
-from tests.recipes.lm.small_models import batch_of, gradients, small_gpt2
+from tests.models.small_models import batch_of, gradients, small_gpt2
 
 
 @pytest.fixture

@@ -1,0 +1,31 @@
+"""The flags of `train`, which `resume` and `fork` share."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from steadyrun.base import settings
+from steadyrun.cli import flags
+from steadyrun.control.changes import overlaid
+from steadyrun.recipes.launch import choices
+from steadyrun.recipes.recipe import Recipe
+from steadyrun.store.folder import read_toml
+
+# The recipes choose these, so Config's own defaults would mislead.
+_RECIPES_CHOOSE = ("schedule", "warmup", "log_every", "anchor_every", "precision", "save_every")
+
+
+def add(parser: argparse.ArgumentParser, recipe: Recipe) -> None:
+    parser.add_argument("--config", metavar="FILE.toml", help="settings, named as the flags")
+    for title, group in choices.groups(recipe).items():
+        flags.add_settings(parser, group, title, silent_defaults=_RECIPES_CHOOSE)
+
+
+def given(args: argparse.Namespace, recipe: Recipe) -> dict[str, Any]:
+    """What this command line says, by its flags or else by its TOML file."""
+    declared = choices.declared(recipe)
+    in_file = read_toml(Path(args.config)) if args.config else {}
+    # Without these two, another run's settings.toml will do.
+    in_file = {name: raw for name, raw in in_file.items() if name not in ("recipe", "data")}
+    in_flags = {name: raw for name, raw in vars(args).items() if name in declared}
+    return overlaid(settings.parse(declared, in_file), settings.parse(declared, in_flags))

@@ -1,0 +1,1 @@
+"""From a recipe's name and someone's settings to a `Run`."""
