@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+from steadyrun.base import files
+
 
 class Signals:
     def __init__(self) -> None:
@@ -25,7 +27,8 @@ class Signals:
         numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) if on_main else ()
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:
-            yield
+            with files.impatient(lambda: self.stop):
+                yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)

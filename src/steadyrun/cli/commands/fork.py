@@ -9,7 +9,7 @@ from steadyrun.config import Config
 from steadyrun.control.changes import LIVE
 from steadyrun.errors import BadInput
 from steadyrun.recipes.launch import choices, registry
-from steadyrun.store.folder import Folder
+from steadyrun.restore import fork
 
 _FIXED = ("optimizer", "freeze")
 
@@ -40,10 +40,11 @@ def execute(args: argparse.Namespace) -> None:
             )
     # Sent as a `set` too, so that a flag wins over a live change even if it repeats an older flag.
     live = {name: value for name, value in given.items() if name in LIVE and value != "auto"}
-    step = sr.fork(args.run, args.new, step=args.step, **live)
-    if given:
-        chosen = choices.merge(args.recipe, sr.read_settings(args.new), given)
-        Folder(args.new).write_settings(chosen.recordable())
+
+    def amend(inherited: fork.Settings) -> fork.Settings:
+        return choices.merge(args.recipe, inherited, given).recordable() if given else inherited
+
+    step = fork.branch(args.run, args.new, args.step, live, amend)
     how = f"`steadyrun resume {args.new}`" if args.recipe else "Its script, given that folder,"
     console.say(f"{args.new} branches off {args.run} at step {step}. {how} trains it.")
     if args.json:

@@ -17,11 +17,11 @@ from steadyrun.config import Config, interval
 from steadyrun.control import lock
 from steadyrun.control.changes import UNRECORDED, overlaid
 from steadyrun.control.journal import Journal
-from steadyrun.errors import BadInput
+from steadyrun.errors import BadInput, Damaged
 from steadyrun.recipes.job import Common
 from steadyrun.recipes.recipe import Recipe
 from steadyrun.restore import recovery
-from steadyrun.store.folder import Folder, read_toml
+from steadyrun.store.folder import Folder, read_settings
 
 _CREDENTIALS = re.compile(r"://([^/]*@|.*\?)")
 
@@ -163,8 +163,8 @@ def merge(
 def recorded(folder: Folder) -> dict[str, Any]:
     """The settings of the last start."""
     try:
-        return read_toml(folder.settings)
-    except BadInput as error:
+        return read_settings(folder.name)
+    except (BadInput, Damaged) as error:
         console.warn(f"{error} Going on with the flags and the defaults.")
         return {}
 
