@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import random
+import re
 import shutil
 import tarfile
 
@@ -293,3 +294,77 @@ def test_a_false_start_that_is_killed_while_it_is_cleared_can_still_be_mended(tm
         fit(tmp_path)
     fit(tmp_path)
     assert_identical(tmp_path, whole)
+
+
+def test_no_flipped_bit_in_the_settings_is_taken_for_a_flag(run):
+    path, expected = run / "settings.toml", sr.read_settings(run)
+    whole, noticed = path.read_bytes(), 0
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        try:
+            assert sr.read_settings(run) == expected  # the bit was in the comment
+        except sr.Error as error:
+            noticed += "settings.toml" in str(error)
+    assert noticed >= len(whole.partition(b"\n")[2])
+
+
+def test_a_start_tells_of_settings_that_were_damaged_or_edited(tmp_path):
+    (text := tmp_path / "text.txt").write_text(" ".join(str(n * n) for n in range(2000)))
+    words = ["train", "lm", text, "--model=scratch", "--tokenizer=char", "--layers=1", "--width=16"]
+    words += ["--steps=2", "--lr=0.001", "--sample-every=never", "--run", run := tmp_path / "run"]
+    cli(*words)
+    path = run / "settings.toml"
+    path.write_text(path.read_text().replace("lr = 0.001", "lr = 0.003"))
+    assert "settings.toml is damaged" in cli("resume", run, status=1).err
+    assert "settings.toml is damaged" in cli(*words).err
+    assert not journal(run, "command")
+    path.write_text(re.sub(r"\bsteps = 2", "steps = 4", path.read_text()))
+    assert "settings.toml was edited" in cli("resume", run).err
+    assert saved_bytes(run)[0] == 4
+
+
+ROWS = {
+    "text as a loss": b'{"step": %d, "loss": "high"}\n',
+    "a list as a score": b'{"step": %d, "val/loss": [1]}\n',
+    "a huge number": b'{"step": %d, "x": 1' + b"0" * 400 + b"}\n",
+    "an infinite number": b'{"step": %d, "loss": 1e999}\n',
+    "a huge step": b'{"step": %d00000000000000000000, "loss": 1}\n',
+    "deep nesting": b'{"step": %d, "x": ' + b"[" * 500 + b"]" * 500 + b"}\n",
+    "deeper nesting": b'{"step": %d, "x": ' + b"[" * 100_000 + b"\n",
+}
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_a_row_that_no_run_writes_is_passed_over(tmp_path, run, whole, kind):
+    lines = (run / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    lines[3:3], lines[-1:-1] = [ROWS[kind] % 3], [ROWS[kind] % 8]
+    (run / "metrics.jsonl").write_bytes(b"".join(lines))
+    assert sr.status(run).step == 8
+    fit(run)
+    sr.fork(run, tmp_path / "branch")
+    assert [row["step"] for row in metrics.read(run / "metrics.jsonl")] == list(range(10))
+    assert_identical(tmp_path / "branch", whole)
+
+
+def test_a_long_stretch_of_zeros_in_the_curve_is_cut_off(run, whole):
+    os.truncate(run / "metrics.jsonl", 200_000_000)
+    assert [row["step"] for row in metrics.read(run / "metrics.jsonl")] == list(range(9))
+    fit(run)
+    assert_identical(run, whole)
+
+
+def test_a_run_is_known_by_any_of_its_sealed_files(run, whole):
+    for name in ("run.json", "journal.jsonl", "checkpoints/index.json"):
+        (run / name).unlink()
+    fit(run)
+    assert_identical(run, whole)
+
+
+@pytest.mark.parametrize("content", ['{"tool": "steadyrun"}', '{"program": "steadyrun", "a": 1}'])
+@pytest.mark.parametrize("name", ["run.json", "journal.jsonl", "checkpoints/index.json"])
+def test_a_file_of_the_users_with_one_of_our_names_does_not_make_a_run(tmp_path, name, content):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(sr.BadInput, match="not a run"):
+        fit(tmp_path)
+    assert disk.contents(tmp_path) == {name: content.encode()}

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import steadyrun as sr
+from steadyrun.base import files
 from steadyrun.control import lock
 from steadyrun.store.folder import Folder
 from tests import toy
@@ -105,3 +106,27 @@ def test_deleting_a_part_of_a_live_run_does_not_stop_it(tmp_path, whole, name):
     toy.run(tmp_path, hooks={"delete": toy.on_step(2, delete), "look": look}, **SETTINGS).fit()
     assert locked == [True]
     assert_identical(tmp_path, whole)
+
+
+def hasty(folder):
+    files._LAST_CHANCE_SECONDS = 0.1
+    train(folder, hold_at=2, **SETTINGS)
+
+
+@pytest.mark.parametrize("trouble", ["the run's folder is gone", "Is a directory"])
+def test_a_signal_ends_a_trainer_whose_write_can_never_succeed(tmp_path, child, whole, trouble):
+    process = child(hasty, run := tmp_path / "run")
+    process.until((tmp_path / "held").exists)
+    process.until((run / "checkpoints/step-00000000.json").exists)
+    if trouble == "Is a directory":
+        (obstacle := run / "checkpoints/step-00000004.json").mkdir()
+    else:
+        run = run.rename(tmp_path / "moved")
+    (tmp_path / "go").touch()
+    process.until(lambda: "retrying" in process.output)
+    process.send(signal.SIGTERM)
+    assert f"{trouble}. A signal has asked the trainer to stop" in process.finish(1)
+    if trouble == "Is a directory":
+        obstacle.rmdir()
+    toy.run(run, **SETTINGS).fit()
+    assert_identical(run, whole)

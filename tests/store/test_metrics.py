@@ -79,3 +79,13 @@ def test_tensorboard_has_each_step_once_across_spans_an_outage_and_a_resume(
     log(resumed, 14)
     points = EventAccumulator(str(folder.tensorboard)).Reload().Scalars("loss")
     assert [point.step for point in points] == list(range(14))
+
+
+@pytest.mark.parametrize("read_as", [0, 3, 9, 11, 77])
+@pytest.mark.parametrize("damaged", range(6, 16))
+def test_one_damaged_step_neither_doubles_nor_loses_other_rows(tmp_path, damaged, read_as):
+    rows = [{"step": read_as if step == damaged else step, "was": step} for step in range(16)]
+    (folder := Folder(tmp_path)).metrics.write_bytes(b"".join(map(metrics.encode, rows)))
+    metrics.MetricsFile(folder, 10, {})
+    left = [row["was"] for row in metrics.read(folder.metrics) if row["was"] != damaged]
+    assert left == [step for step in range(10) if step != damaged]

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import math
 import os
 import re
 import secrets
@@ -10,7 +11,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import xxhash
 
@@ -25,10 +26,13 @@ _LEFTOVER = re.compile(re.escape(TEMPORARY) + r"[0-9a-f]{9,}(-rank\d+)?")
 _BLOCK = 1 << 22
 _SMALL_WRITE = 1 << 16
 _LONGEST_WAIT = 2.0
+_LAST_CHANCE_SECONDS = 10.0  # for a failing write after a signal; schedulers kill after about 30
 _READ_WAITS = (0.02, 0.1, 0.5, 2.0)
 
 _guards: dict[str, Callable[[], None]] = {}  # by the folder that they guard
+_deadlines: list[Callable[[], bool]] = []  # each tells whether failing writes have had their time
 os.register_at_fork(after_in_child=_guards.clear)
+os.register_at_fork(after_in_child=_deadlines.clear)
 
 
 class Unreadable(Damaged):
@@ -36,7 +40,7 @@ class Unreadable(Damaged):
 
 
 class Lost(Damaged, OSError):
-    """A folder was deleted, or is now another's. Unlike other failed writes, waiting is no cure."""
+    """A failed write that is not tried again: its folder is gone for good, or time is up."""
 
 
 @contextlib.contextmanager
@@ -47,6 +51,24 @@ def guarded(folder: Path, check: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _guards.pop(prefix, None)
+
+
+@contextlib.contextmanager
+def impatient(stopping: Callable[[], object]) -> Iterator[None]:
+    """Inside, once `stopping()` is true, failing writes are retried only a little longer."""
+    deadline = math.inf
+
+    def has_passed() -> bool:
+        nonlocal deadline
+        if stopping():
+            deadline = min(deadline, time.monotonic() + _LAST_CHANCE_SECONDS)
+        return time.monotonic() >= deadline
+
+    _deadlines.append(has_passed)
+    try:
+        yield
+    finally:
+        _deadlines[:] = [other for other in _deadlines if other is not has_passed]
 
 
 def write(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True) -> None:
@@ -123,8 +145,12 @@ def new_folder(path: Path) -> Iterator[Path]:
     path = path.resolve()
     # A mount point cannot be replaced, and a shell would be left in a folder that is gone.
     inside = path.is_mount() or path == Path.cwd()
-    partial = (path if inside else path.parent) / (TEMPORARY + secrets.token_hex(6))
+    prefix = TEMPORARY + checksum(os.fsencode(path.name))[:8]
+    partial = (path if inside else path.parent) / (prefix + secrets.token_hex(6))
     try:
+        for killed in partial.parent.glob(f"{prefix}*"):  # earlier tries at this very folder
+            # Renamed first: if its writer is still alive, it must not publish half a folder.
+            shutil.rmtree(killed.rename(partial))
         partial.mkdir(parents=True)
     except OSError as error:
         raise BadInput(f"Cannot create {path}: {error.strerror}. Name another folder.") from None
@@ -152,6 +178,11 @@ def retry_write(
         except OSError as error:
             if isinstance(error, Lost) or give_up():
                 raise
+            if any(has_passed() for has_passed in _deadlines):
+                raise Lost(
+                    f"Cannot {what}: {error.strerror or error}. A signal has asked the trainer to "
+                    "stop, so it ends here. The next start goes on from the last checkpoint."
+                ) from None
             if not failed:
                 console.warn(
                     f"Cannot {what}: {error.strerror or error}. "
@@ -200,9 +231,13 @@ def file_checksum(path: Path) -> str:
 
 def blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            heartbeat.pulse()
-            yield block
+        yield from blocks_of(file)
+
+
+def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+    while block := file.read(_BLOCK):
+        heartbeat.pulse()
+        yield block
 
 
 def seal(record: dict[str, Any]) -> bytes:

@@ -1,6 +1,6 @@
 """Branch a new run off a checkpoint. No torch."""
 
-import itertools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from steadyrun.control.journal import Entry, Journal
 from steadyrun.errors import Damaged
 from steadyrun.store import metrics
 from steadyrun.store.catalog import CheckpointCatalog
-from steadyrun.store.folder import Folder, Location, new_id, read_assets, read_toml
+from steadyrun.store.folder import Folder, Location, new_id, read_assets, read_settings
 from steadyrun.store.manifest import Manifest, check_file
+
+Settings = dict[str, Any]
 
 # A branch that wrote to its parent's mirror would ruin it.
 _NOT_INHERITED = ("mirror", "notify")
@@ -25,13 +27,26 @@ def fork(run: Location, new: Location, *, step: int | None = None, **settings: A
     `settings` are set on it, as by `send`. Its first start may also bring another seed or other
     data, but not another model or optimizer. Returns the step.
     """
+    return branch(run, new, step, settings)
+
+
+def branch(
+    run: Location,
+    new: Location,
+    step: int | None,
+    live: Mapping[str, Any],
+    amend: Callable[[Settings], Settings] = dict,
+) -> int:
+    """As `fork`. `amend` turns the settings that the branch inherits into those it records."""
     source = Folder.existing(run)
     catalog = CheckpointCatalog(source)
     manifest = catalog.state_at(step)
-    values = changes.parse(settings) if settings else None
-    copy_run(source, Folder(new).path, catalog, manifest)
-    if values:
-        Inbox(Folder(new)).post(Command("set", values=values))
+    values = changes.parse(live) if live else None
+    with files.new_folder(Folder(new).path) as path:  # so the branch appears with its settings
+        _fill(source, folder := Folder(path), catalog, manifest, replay=False)
+        folder.write_settings(amend(read_settings(path)))
+        if values:
+            Inbox(folder).post(Command("set", values=values))
     return manifest.step
 
 
@@ -50,36 +65,37 @@ def copy_run(
 ) -> None:
     """Copy a run as it was at `manifest`. For a replay, the later changes still stand."""
     with files.new_folder(new) as path:
-        folder = Folder(path)
-        folder.describe(read_assets(source.path))
-        entries = Journal(source).entries
-        given = _given_at(manifest, entries)
-        settings = read_toml(source.settings) | (
-            {} if replay else {k: given.get(k) for k in changes.LIVE}
-        )
-        folder.write_settings({k: v for k, v in settings.items() if k not in _NOT_INHERITED})
-        _copy_checkpoints(catalog, CheckpointCatalog(folder), manifest)
+        _fill(source, Folder(path), catalog, manifest, replay=replay)
 
-        rows = itertools.takewhile(
-            lambda r: r["step"] <= manifest.step, metrics.read(source.metrics)
-        )
-        files.write(folder.metrics, [b"".join(map(metrics.encode, rows))])
-        files.write(folder.journal, map(files.seal, entries))
-        journal = Journal(folder)
-        if not replay:
-            journal.append(
-                "rewind", manifest.step, id=new_id(), flags_stand=False, **turn_to(manifest)
-            )
-        kind = "replay" if replay else "fork"
-        journal.append(
-            kind,
-            manifest.step,
-            source=source.path.name,
-            given=given,
-            run=folder.read_marker()["id"],
-        )
-        steps = manifest.state["loop"]["plan"]["total"]
-        status.publish(folder, status.Status(state="stopped", step=manifest.step, steps=steps))
+
+def _fill(
+    source: Folder, folder: Folder, catalog: CheckpointCatalog, manifest: Manifest, *, replay: bool
+) -> None:
+    folder.describe(read_assets(source.path))
+    entries = Journal(source).entries
+    given = _given_at(manifest, entries)
+    settings = read_settings(source.path)
+    if not replay:
+        settings |= {name: given.get(name) for name in changes.LIVE}
+    folder.write_settings({k: v for k, v in settings.items() if k not in _NOT_INHERITED})
+    _copy_checkpoints(catalog, CheckpointCatalog(folder), manifest)
+
+    rows = [(row["step"], line) for line, row in metrics.forwards(source.metrics)]
+    in_order = (rows[place] for place in metrics.rising([step for step, _ in rows]))
+    files.write(folder.metrics, [b"".join(line for at, line in in_order if at <= manifest.step)])
+    files.write(folder.journal, map(files.seal, entries))
+    journal = Journal(folder)
+    if not replay:
+        journal.append("rewind", manifest.step, id=new_id(), flags_stand=False, **turn_to(manifest))
+    journal.append(
+        "replay" if replay else "fork",
+        manifest.step,
+        source=source.path.name,
+        given=given,
+        run=folder.read_marker()["id"],
+    )
+    steps = manifest.state["loop"]["plan"]["total"]
+    status.publish(folder, status.Status(state="stopped", step=manifest.step, steps=steps))
 
 
 def _given_at(manifest: Manifest, entries: list[Entry]) -> dict[str, Any]:

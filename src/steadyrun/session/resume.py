@@ -14,7 +14,7 @@ from steadyrun.errors import BadInput, Damaged
 from steadyrun.restore import recovery
 from steadyrun.runtime.world import World
 from steadyrun.session import identity
-from steadyrun.store.folder import Folder, new_id
+from steadyrun.store.folder import Folder, new_id, settings_condition
 
 _SENDING_SECONDS = 60
 
@@ -82,6 +82,10 @@ class Resume:
         except Damaged as damage:
             if named:
                 console.warn(f"{damage}. Writing it again.")
+        with contextlib.suppress(OSError):
+            condition = settings_condition(folder.settings.read_bytes())
+            if condition in ("edited", "damaged"):
+                console.warn(f"{folder.settings} was {condition} since the last start.")
 
         def write() -> None:
             folder.describe(assets, run_id)

@@ -1,16 +1,25 @@
 """The checkpoints that a run has: listing, committing, rotating and setting aside. No torch."""
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from steadyrun.base import files
 from steadyrun.errors import BadInput, Damaged
 from steadyrun.store.folder import FORMAT, Folder, read_sealed
-from steadyrun.store.manifest import DATA_NAME, MANIFEST_NAME, Manifest, check_file
+from steadyrun.store.manifest import (
+    DATA_NAME,
+    MANIFEST_NAME,
+    File,
+    Manifest,
+    check_file,
+    manifest_name,
+)
 
 INDEX = "index.json"  # names the manifests that should exist, so that a lost one is noticed
 
@@ -32,21 +41,11 @@ def undecided(error: files.Unreadable) -> files.Unreadable:
     )
 
 
-class CheckpointCatalog:
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        self.path = folder.checkpoints
-        self.manifests: dict[str, Manifest] = {}
-        self.unreadable: dict[str, str] = {}  # manifest name -> what is wrong
-        for name in sorted(self._indexed() | self._present()):
-            try:
-                self.manifests[name] = self._read(name)
-            except files.Unreadable as error:
-                raise undecided(error) from None
-            except Damaged as damage:
-                # Else a live run has just rotated it away.
-                if name in self._present() or name in self._indexed():
-                    self.unreadable[name] = str(damage)
+class Checkpoints:
+    """Manifests by name, and what follows from them alone."""
+
+    def __init__(self, manifests: Iterable[Manifest] = ()) -> None:
+        self.manifests = {manifest.name: manifest for manifest in manifests}
 
     def states(self) -> list[Manifest]:
         """The checkpoints that a run can go on from, oldest first."""
@@ -63,7 +62,46 @@ class CheckpointCatalog:
         return best
 
     def find(self, kind: str, step: int | None) -> Manifest | None:
-        return next((m for m in self._of_kind(kind) if m.step == step), None)
+        return None if step is None else self.manifests.get(manifest_name(kind, step))
+
+    def needs(self, manifest: Manifest) -> list[Manifest]:
+        """`manifest`, with the anchors and best weights that a run going on from it relies on."""
+        states = [manifest, *filter(None, (self.find("step", step) for step in manifest.anchors))]
+        return [*states, *filter(None, (self.find("best", state.best) for state in states))]
+
+    def retained(self, keep: int) -> list[Manifest]:
+        """The last `keep` checkpoints with what they need, the first, and the permanent ones."""
+        states = self.states()
+        wanted = [needed for latest in states[-keep:] for needed in self.needs(latest)]
+        for manifest in states:
+            if manifest.kept or manifest.step == 0:
+                wanted += filter(None, (manifest, self.find("best", manifest.best)))
+        return wanted
+
+    def tensor_files(self) -> dict[str, File]:
+        return {name: file for m in self.manifests.values() for name, file in m.files.items()}
+
+    def _of_kind(self, kind: str) -> list[Manifest]:
+        matching = (manifest for manifest in self.manifests.values() if manifest.kind == kind)
+        return sorted(matching, key=lambda manifest: manifest.step)
+
+
+class CheckpointCatalog(Checkpoints):
+    def __init__(self, folder: Folder) -> None:
+        super().__init__()
+        self.folder = folder
+        self.path = folder.checkpoints
+        self.unreadable: dict[str, str] = {}  # manifest name -> what is wrong
+        self.keep: int | None = self._read_index().get("keep")  # of the last rotation
+        for name in sorted(self._indexed() | self._present()):
+            try:
+                self.manifests[name] = self._read(name)
+            except files.Unreadable as error:
+                raise undecided(error) from None
+            except Damaged as damage:
+                # Else a live run has just rotated it away.
+                if name in self._present() or name in self._indexed():
+                    self.unreadable[name] = str(damage)
 
     def state_at(self, step: int | None) -> Manifest:
         """The checkpoint of `step`, or the newest for None."""
@@ -77,10 +115,10 @@ class CheckpointCatalog:
 
     def listing(self) -> list[Listing]:
         best = self.best()
-        shown = [*self.states(), *([best] if best else [])]
+        shown = sorted([*self.states(), *([best] if best else [])], key=lambda m: m.step)
         rows = []
-        for step in sorted({manifest.step for manifest in shown}):
-            here = [manifest for manifest in shown if manifest.step == step]
+        for step, group in itertools.groupby(shown, key=lambda m: m.step):
+            here = list(group)
             sizes = {name: file.size for m in here for name, file in m.files.items()}
             names = [f"{self.path.name}/{name}" for name in (*sizes, *(m.name for m in here))]
             is_best = best is not None and best.step == step
@@ -110,24 +148,14 @@ class CheckpointCatalog:
                     found[name] = str(damage)
         return found
 
-    def needs(self, manifest: Manifest) -> list[Manifest]:
-        """`manifest`, with the anchors and best weights that a run going on from it relies on."""
-        states = [manifest, *filter(None, (self.find("step", step) for step in manifest.anchors))]
-        return [*states, *filter(None, (self.find("best", state.best) for state in states))]
-
     def commit(self, manifest: Manifest) -> None:
         files.write(self.path / manifest.name, manifest.to_bytes())
         self.manifests = {**self.manifests, manifest.name: manifest}
 
     def rotate(self, keep: int) -> None:
         """Remove all but the last `keep` checkpoints, the first, and those kept for a reason."""
-        states = self.states()
-        wanted = [needed for latest in states[-keep:] for needed in self.needs(latest)]
-        for manifest in states:
-            if manifest.kept or manifest.step == 0:
-                wanted += filter(None, (manifest, self.find("best", manifest.best)))
-        wanted += filter(None, [self.best()])
-        self.manifests = {manifest.name: manifest for manifest in wanted}
+        wanted = [*self.retained(keep), *filter(None, [self.best()])]
+        self.manifests, self.keep = {manifest.name: manifest for manifest in wanted}, keep
         self.write_index()
         self.collect_garbage()
 
@@ -159,11 +187,9 @@ class CheckpointCatalog:
         for action in (make_room, move):  # apart, so that a retry does not clear what has moved
             files.retry_write(action, f"move checkpoints to {target}")
 
-    def index(self) -> bytes:
-        return files.seal({"format": FORMAT, "manifests": sorted(self.manifests)})
-
     def write_index(self) -> None:
-        files.write(self.path / INDEX, self.index())
+        index = {"format": FORMAT, "manifests": sorted(self.manifests), "keep": self.keep}
+        files.write(self.path / INDEX, files.seal(index))
 
     def collect_garbage(self) -> None:
         """Delete our own files that no checkpoint uses. Files with other names are the user's."""
@@ -182,14 +208,10 @@ class CheckpointCatalog:
         return manifest
 
     def _unused(self) -> list[Path]:
-        used = {name for manifest in self.manifests.values() for name in manifest.files}
+        used = self.tensor_files()
         return [
             p for p in self.path.iterdir() if DATA_NAME.fullmatch(p.name) and p.name not in used
         ]
-
-    def _of_kind(self, kind: str) -> list[Manifest]:
-        matching = (manifest for manifest in self.manifests.values() if manifest.kind == kind)
-        return sorted(matching, key=lambda manifest: manifest.step)
 
     def _present(self) -> set[str]:
         try:
@@ -198,6 +220,9 @@ class CheckpointCatalog:
             return set()
 
     def _indexed(self) -> set[str]:
+        return set(filter(MANIFEST_NAME.fullmatch, self._read_index().get("manifests", ())))
+
+    def _read_index(self) -> dict[str, Any]:
         with contextlib.suppress(Damaged):
-            return set(filter(MANIFEST_NAME.fullmatch, read_sealed(self.path / INDEX)["manifests"]))
-        return set()
+            return read_sealed(self.path / INDEX)
+        return {}

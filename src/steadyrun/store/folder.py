@@ -1,13 +1,17 @@
 """The run folder: what is where, its format, and the small files that describe it."""
 
 import contextlib
+import functools
+import itertools
 import json
+import operator
 import os
+import re
 import secrets
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from steadyrun.base import files
 from steadyrun.errors import BadInput, Damaged
@@ -15,6 +19,10 @@ from steadyrun.errors import BadInput, Damaged
 FORMAT = 1
 
 Location = str | os.PathLike[str]
+
+_SIGNATURE = re.compile(rb'"program": ?"steadyrun", ?"format": ?\d')
+_LONGEST_MANIFEST = 1 << 26
+_SETTINGS_SEAL = re.compile(rb"# checksum ([0-9a-f]{32}), size (\d+), parity (\d+)\n")
 
 
 class Folder:
@@ -86,18 +94,32 @@ class Folder:
 
         given = {name: value for name, value in settings.items() if value is not None}
         # TOML cannot hold the surrogates that stand for a file name's undecodable bytes.
-        _write_if_different(self.settings, tomli_w.dumps(given).encode(errors="surrogateescape"))
+        # The blank line keeps the first setting out of the comment, should a line break be damaged.
+        body = b"\n" + tomli_w.dumps(given).encode(errors="surrogateescape")
+        seal = f"# checksum {files.checksum(body)}, size {len(body)}, parity {_parity(body)}\n"
+        _write_if_different(self.settings, seal.encode() + body)
 
 
 def holds_run(folder: Path) -> bool:
-    """Whether one of the two files that name a run is ours; either may be damaged."""
-    for path in (folder / "run.json", folder / "journal.jsonl"):
+    """Whether any of the files that only a run has is ours; all the others may be damaged."""
+    sealed = itertools.chain(
+        (folder / "run.json", folder / "journal.jsonl", folder / "checkpoints/index.json"),
+        folder.glob("checkpoints/step-*.json"),
+    )
+    for path in sealed:
         with contextlib.suppress(OSError, ValueError):
             if path.is_file():  # opening a pipe would wait for ever
                 with path.open("rb") as file:
-                    if b'"steadyrun"' in file.readline(1 << 20):
+                    if is_own(file.readline(_LONGEST_MANIFEST)):
                         return True
     return False
+
+
+def is_own(line: bytes) -> bool:
+    """Whether steadyrun wrote this first line of a file. Mentioning its name is not enough."""
+    with contextlib.suppress(ValueError):
+        return bool(files.unseal(line))
+    return _SIGNATURE.search(line) is not None  # damaged elsewhere, or of a later format
 
 
 def new_id() -> str:
@@ -110,12 +132,17 @@ def read_sealed(path: Path) -> dict[str, Any]:
         content = files.retry_read(Path.read_bytes, path)
     except FileNotFoundError:
         raise Damaged(f"{path} is missing") from None
+    return parse_sealed(content, path)
+
+
+def parse_sealed(content: bytes, path: object) -> dict[str, Any]:
+    """As `read_sealed`, for the content of the file that `path` names."""
     try:
         record = files.unseal(content)
     except ValueError as error:
         # A later format may be sealed in another way. One flipped digit is damage, though.
         claimed = _claimed_format(content)
-        if path.name == "run.json" or claimed > 9:
+        if str(path).endswith("run.json") or claimed > 9:
             _check_format(path, claimed)
         raise Damaged(f"{path} is damaged: {error}") from None
     _check_format(path, record.get("format", FORMAT))
@@ -137,7 +164,25 @@ def read_assets(run: Location) -> dict[str, bytes]:
 
 def read_settings(run: Location) -> dict[str, Any]:
     """The settings of the run's latest start."""
-    return read_toml(Folder.existing(run).settings)
+    path = Folder.existing(run).settings
+    settings = read_toml(path)
+    if settings_condition(path.read_bytes()) == "damaged":
+        raise Damaged(
+            f"{path} is damaged: one bit has changed. Run the `steadyrun train` command or the "
+            "script again, which writes it anew. If you edited it, delete its first line."
+        )
+    return settings
+
+
+def settings_condition(content: bytes) -> Literal["whole", "edited", "damaged", "unsealed"]:
+    """People may edit settings.toml, so only what looks like one flipped bit counts as damage."""
+    if not (seal := _SETTINGS_SEAL.match(content)):
+        return "unsealed"
+    body = content[seal.end() :]
+    if files.checksum(body) == seal[1].decode():
+        return "whole"
+    flipped = len(body) == int(seal[2]) and (_parity(body) ^ int(seal[3])).bit_count() == 1
+    return "damaged" if flipped else "edited"
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -151,13 +196,17 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise BadInput(f"{path} is not valid TOML: {error}.") from None
 
 
+def _parity(content: bytes) -> int:
+    return functools.reduce(operator.xor, content, 0)
+
+
 def _claimed_format(content: bytes) -> int:
     with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return int(json.loads(content)["format"])
     return FORMAT
 
 
-def _check_format(path: Path, version: int) -> None:
+def _check_format(path: object, version: int) -> None:
     if version > FORMAT:
         raise BadInput(
             f"{path} has format {version}, and this steadyrun reads up to format {FORMAT}. "

@@ -68,7 +68,7 @@ class Manifest:
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-{self.step:08}.json"
+        return manifest_name(self.kind, self.step)
 
     def to_bytes(self) -> bytes:
         tensors = {
@@ -80,7 +80,11 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        record = read_sealed(path)
+        return cls.of(read_sealed(path), path)
+
+    @classmethod
+    def of(cls, record: dict[str, Any], path: object) -> "Manifest":
+        """The manifest in an unsealed record. `path` names it in errors."""
         try:
             del record["format"]
             record["files"] = {name: File(**file) for name, file in record["files"].items()}
@@ -99,6 +103,10 @@ class Manifest:
 def group_of(name: str) -> str:
     """The first part of a tensor's name. In `model@2/bias`, 2 is a rank with its own copy."""
     return name.partition("/")[0].partition("@")[0]
+
+
+def manifest_name(kind: str, step: int) -> str:
+    return f"{kind}-{step:08}.json"
 
 
 def data_name(step: int, token: str, group: str, rank: int) -> str:

@@ -1,8 +1,10 @@
 """`metrics.jsonl`: one row per step that logged anything, in rising order. No torch."""
 
+import bisect
 import json
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,9 @@ from steadyrun.store.folder import Folder
 Row = dict[str, Any]
 
 _BLOCK = 1 << 16
+_LONGEST_LINE = 1 << 24  # a longer one is damage, such as the zeros that a power cut leaves
+_DEEPEST = 16
+_WITNESSES = 8  # rows in a row that show that a step has been passed; one alone may be damaged
 _ASIDE = "metrics.jsonl"
 _EARLIER_ASIDE = 1 << 20  # bytes kept there besides the latest batch
 
@@ -79,15 +84,9 @@ class Appender:
 class MetricsFile:
     def __init__(self, folder: Folder, step: int, last: Row) -> None:
         """Open the curve at the checkpoint of `step`, whose row is `last`; set later rows aside."""
-        end, later = 0, []
-        for offset, line, row in backwards(folder.metrics):
-            if row and row["step"] < step:
-                end = offset + len(line)
-                break
-            if row and row["step"] > step:
-                later.append(line)
-        if later:
-            _set_aside(folder, b"".join(reversed(later)))
+        end, undone = cut(folder.metrics, step)
+        if later := [line for at, line in undone if at > step]:
+            _set_aside(folder, b"".join(later))
         if step and not folder.metrics.exists():
             console.warn(f"{folder.metrics} is missing. The curve begins again at step {step}.")
         self._file = Appender(folder.metrics, end)
@@ -119,19 +118,28 @@ def encode(row: Mapping[str, Any]) -> bytes:
 
 
 def decode(line: bytes) -> Row | None:
-    """The row in a line, or None if the line is torn."""
+    """The row in a line, or None if the line is torn or holds what no run writes."""
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
-    whole = line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int)
-    return row if whole else None
+    if not (line.endswith(b"\n") and isinstance(row, dict) and type(row.get("step")) is int):
+        return None
+    sound = 0 <= row["step"] < 1 << 63 and all(_is_sound(*item) for item in row.items())
+    return row if sound else None
 
 
 def read(path: Path) -> Iterator[Row]:
+    return (row for _, row in forwards(path))
+
+
+def forwards(path: Path) -> Iterator[tuple[bytes, Row]]:
+    """The sound lines, each with its row."""
     if path.is_file():
         with path.open("rb") as file:
-            yield from filter(None, map(decode, file))
+            while line := file.readline(_LONGEST_LINE):
+                if row := decode(line):
+                    yield line, row
 
 
 def backwards(path: Path) -> Iterator[tuple[int, bytes, Row | None]]:
@@ -139,16 +147,58 @@ def backwards(path: Path) -> Iterator[tuple[int, bytes, Row | None]]:
     if not path.is_file():
         return
     with path.open("rb") as file:
-        start, tail = file.seek(0, 2), b""
-        while start or tail:
-            cut = tail.rfind(b"\n", 0, len(tail) - 1) + 1
-            if cut or not start:
-                yield start + cut, tail[cut:], decode(tail[cut:])
-                tail = tail[:cut]
-            else:
-                size = min(_BLOCK, start)
-                start = file.seek(start - size)
-                tail = file.read(size) + tail
+        start, held = file.seek(0, 2), b""  # `held` is the end of a line that begins earlier
+        while start:
+            size = min(max(_BLOCK, len(held)), start)
+            start = file.seek(start - size)
+            content = file.read(size) + held
+            end = len(content)
+            while begin := content.rfind(b"\n", 0, max(end - 1, 0)) + 1:
+                yield start + begin, content[begin:end], decode(content[begin:end])
+                end = begin
+            held = content[:end] if end < _LONGEST_LINE else b""
+        if held:
+            yield 0, held, decode(held)
+
+
+def cut(path: Path, step: int) -> tuple[int, list[tuple[int, bytes]]]:
+    """Where the rows before `step` end, and the step and line of each row after that place."""
+    tail, earlier = [], 0
+    for offset, line, row in backwards(path):
+        if row:
+            tail.append((row["step"], offset, line))
+            earlier = earlier + 1 if row["step"] < step else 0
+            if earlier == _WITNESSES:
+                break
+    tail.reverse()
+    in_order = (tail[place] for place in rising([at for at, _, _ in tail]))
+    end = max((offset + len(line) for at, offset, line in in_order if at < step), default=0)
+    return end, [(at, line) for at, offset, line in tail if offset >= end]
+
+
+def rising(steps: Sequence[int]) -> list[int]:
+    """The places of the longest rising selection. It leaves out a row whose step is damaged."""
+    ends: list[int] = []  # for each length, the place at which the best selection ends
+    before: list[int | None] = []
+    for place, step in enumerate(steps):
+        length = bisect.bisect_left(ends, step, key=steps.__getitem__)
+        before.append(ends[length - 1] if length else None)
+        ends[length : length + 1] = [place]
+    places = ends[-1:]
+    while places and (previous := before[places[-1]]) is not None:
+        places.append(previous)
+    return places[::-1]
+
+
+def _is_sound(name: str, value: object, depth: int = 0) -> bool:
+    if isinstance(value, int | float):
+        return abs(value) <= sys.float_info.max
+    if value is None:
+        return True
+    if name in ("loss", "lr") or name.endswith("/loss") or depth > _DEEPEST:
+        return False
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return all(_is_sound("", item, depth + 1) for item in inner)
 
 
 def append_report(path: Path, row: Row) -> None:
