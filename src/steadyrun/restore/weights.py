@@ -145,6 +145,14 @@ def _matches(parameter: torch.Tensor, stored: Stored) -> bool:
     )
 
 
+def _is_unchallenged(best: Manifest, catalog: CheckpointCatalog) -> bool:
+    """Whether the untrained weights are the best only because no trained ones were scored."""
+    states = catalog.states()
+    if best.step or not states or not states[-1].step:
+        return False
+    return not states[-1].state["loop"]["progress"]["scored"]
+
+
 def _choose(
     catalog: CheckpointCatalog, which: Which | None, step: int | None, damaged: set[str]
 ) -> tuple[Manifest, Which]:
@@ -157,6 +165,8 @@ def _choose(
     if which == "best" and best is None:
         where = "" if step is None else f" at step {step}"
         raise BadInput(f"{catalog.folder} has no best weights{where}. Use the latest weights.")
+    if best and which is None and step is None and _is_unchallenged(best, catalog):
+        best = None
     if best and (which == "best" or (which is None and step is None)):
         return best, "best"
     manifest = best if best and step is not None else catalog.state_at(step)

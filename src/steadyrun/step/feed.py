@@ -87,6 +87,8 @@ class Feed:
         progress.positions += len(request.span)
         progress.examples[name] = progress.examples.get(name, 0) + examples
         so_far = sum(progress.examples.values())
+        if rate_count := self.tasks[name]._rate_count:
+            total = sum(self._world.gather(sum(map(rate_count, fetched.values()))))
         return Work(progress.step, name, request, micros, examples, so_far, total, shares)
 
     def request(self, name: str, plan: Plan, progress: Progress) -> Request:

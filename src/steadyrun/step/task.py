@@ -32,6 +32,8 @@ class Task:
     share: float | Callable[[int], float] | Adaptive = 1.0
     shuffle: bool = True
     unit: str | None = None
+    # For recipes whose rate counts more than the mean is over, such as the tokens of prompts.
+    _rate_count: Callable[[Any], float] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # A criterion, such as nn.CrossEntropyLoss(), is a function of (output, target).

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 import steadyrun as sr
 from steadyrun.base import console, settings
 from steadyrun.base.seeds import key
+from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, Damaged
 from steadyrun.recipes import optimizers
 from steadyrun.recipes.job import Common, Job, Request
@@ -26,8 +28,14 @@ from steadyrun.runtime.devices import (
 from steadyrun.store.folder import Folder
 
 
-def assemble(folder: Folder, choices: Choices, *, keep_nothing: bool = False) -> sr.Run:
-    """`keep_nothing` leaves out the mirror and the notices."""
+def assemble(
+    folder: Folder,
+    choices: Choices,
+    *,
+    keep_nothing: bool = False,
+    hooks: Mapping[str, sr.Hook] | None = None,
+) -> sr.Run:
+    """`keep_nothing` leaves out the mirror and the notices. `hooks` are the caller's own."""
     device = sr.pick_device(choices.config.device)
     if choices.config.precision == "auto":
         choices = choices.without("precision")
@@ -39,7 +47,9 @@ def assemble(folder: Folder, choices: Choices, *, keep_nothing: bool = False) ->
     of_config = {k: v for k, v in choices.values.items() if k in settings.declarations(sr.Config)}
     with console.quiet(config.quiet), borrowed_threads(config.threads), borrowed_generators():
         seed_generators(key(config.seed, "model"))
-        request = Request(choices.data, choices.common, of_config, device, _assets(folder))
+        request = Request(
+            choices.data, choices.common, of_config, device, _assets(folder), _identity(folder)
+        )
         job = choices.recipe.prepare(request, choices.own)
 
     choices = choices.with_defaults(job.defaults)
@@ -53,7 +63,7 @@ def assemble(folder: Folder, choices: Choices, *, keep_nothing: bool = False) ->
         tasks=job.tasks,
         evals=job.evals,
         config=config,
-        hooks={**job.hooks, "profile": profile, **outer},
+        hooks={**job.hooks, "profile": profile, **outer, **(hooks or {})},
         init_from=_warm_start(common),
         about=sr.About(
             notes=common.notes,
@@ -89,6 +99,11 @@ def _assets(folder: Folder) -> dict[str, bytes]:
     except Damaged as damage:
         console.warn(str(damage))
         return {}
+
+
+def _identity(folder: Folder) -> dict[str, Any]:
+    last = Journal(folder).last("start", "fork") if recovery.has_begun(folder) else None
+    return dict(last["identity"]) if last and last["kind"] == "start" else {}
 
 
 def _freeze(job: Job, patterns: tuple[str, ...]) -> None:

@@ -51,6 +51,8 @@ class Origin:
     shape: Shape
     lora: int | None
     is_pinned: bool  # the frozen weights are those of `revision`, and checkpoints leave them out
+    lora_alpha: float | None = None
+    lora_targets: Sequence[str] = ()
 
     @classmethod
     def read(cls, assets: Mapping[str, bytes]) -> Self:
@@ -70,6 +72,8 @@ def for_training(
     lora: int | None,
     trust_remote_code: bool,
     assets: Mapping[str, bytes],
+    lora_alpha: float | None = None,
+    lora_targets: Sequence[str] = (),
 ) -> Loaded:
     """The model of a run. None means "not given".
 
@@ -92,7 +96,9 @@ def for_training(
         shape = wanted.over(before)
         is_whole = (shape.layers, shape.positions) == (before.layers, before.positions)
         is_pinned = bool(lora and base.revision and is_whole)
-        origin = Origin(name, source, base.revision, shape, lora, is_pinned)
+        origin = Origin(
+            name, source, base.revision, shape, lora, is_pinned, lora_alpha, lora_targets
+        )
         record = json.dumps(dataclasses.asdict(origin), indent=2).encode()
         assets = own.files() | model_files(model, own.end_id) | {_ORIGIN: record}
         _prepare(model, origin)
@@ -239,7 +245,9 @@ def _prepare(model: Model, origin: Origin) -> None:
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
     if origin.lora:
-        adapters.add(model, origin.lora, origin.shape.dropout)
+        adapters.add(
+            model, origin.lora, origin.shape.dropout, origin.lora_alpha, origin.lora_targets
+        )
 
 
 def _assets(target: Target) -> dict[str, bytes]:
