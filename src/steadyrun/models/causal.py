@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from steadyrun.models.kernels import matmul
-from steadyrun.models.kernels.loss import cross_entropy
+from steadyrun.models.kernels.loss import IGNORED, cross_entropy, token_losses
+from steadyrun.models.packing import Packing
 
 
 class LanguageModel(nn.Module):
     """A subclass sets the sizes and gives `head`, `forward` and `new_cache`.
 
-    One whose logits are more than a product with `head` says so, and overrides `logits` and `loss`.
+    One whose logits are more than a product with `head` says so, and overrides `logits`.
     """
 
     positions: int
@@ -34,9 +36,29 @@ class LanguageModel(nn.Module):
         """Room for the keys and values of `length` tokens. It belongs to the caller."""
         raise NotImplementedError
 
+    def can_pack(self, longest: int) -> bool:
+        """Whether `packed` serves for sequences of this length."""
+        return False
+
+    def packed(self, tokens: Tensor, packing: Packing, wanted: Tensor) -> Tensor:
+        """The final hidden states at the `wanted` places of a row of several sequences."""
+        raise NotImplementedError
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head_product(hidden) if self.head_product else matmul.linear(hidden, self.head)
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """The mean cross-entropy over the targets that are not -100. They are already shifted."""
-        return cross_entropy(self(tokens), self.head, targets)
+        return self.mean_loss(self(tokens), targets)
+
+    def mean_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        if self.has_plain_head:
+            return cross_entropy(hidden, self.head, targets)
+        total = self.token_losses(hidden.flatten(0, -2), targets.flatten()).sum()
+        return total / (targets != IGNORED).sum().clamp(min=1)
+
+    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy of each row of `hidden`."""
+        if self.has_plain_head:
+            return token_losses(hidden, self.head, targets)
+        return F.cross_entropy(self.logits(hidden).float(), targets, reduction="none")

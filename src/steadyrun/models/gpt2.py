@@ -1,7 +1,7 @@
 """GPT-2, with its modules named as in transformers."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -16,6 +16,7 @@ from steadyrun.models.causal import LanguageModel
 from steadyrun.models.kernels.dropout import causal_attention, dropout
 from steadyrun.models.kernels.loss import cross_entropy, tied_lookup
 from steadyrun.models.kernels.matmul import Linear, is_eager_on_cpu
+from steadyrun.models.packing import Packing
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
@@ -146,12 +147,14 @@ class Attention(nn.Module):
         self.c_attn = Linear(width, 3 * width)
         self.c_proj = Linear(width, width)
 
-    def forward(self, x: Tensor, memory: Memory | None) -> Tensor:
+    def forward(self, x: Tensor, memory: Memory | Packing | None) -> Tensor:
         split = self.c_attn(x).unflatten(-1, (3, self.heads, -1))
         queries, keys, values = (part.transpose(1, 2) for part in split.unbind(2))
+        rate = self.dropout if self.training else 0.0
         if memory is None:
-            rate = self.dropout if self.training else 0.0
             mixed = causal_attention(queries, keys, values, rate, self.scale)
+        elif not isinstance(memory, Memory):
+            mixed = memory.attend(self, queries, keys, values, rate, self.scale)
         else:
             keys, values, mask = memory.extend(keys, values)
             is_causal = mask is None and x.shape[1] > 1
@@ -184,7 +187,7 @@ class Block(nn.Module):
         self.mlp = MLP(architecture)
         self.dropout = architecture.dropout
 
-    def forward(self, x: Tensor, memory: Memory | None = None) -> Tensor:
+    def forward(self, x: Tensor, memory: Memory | Packing | None = None) -> Tensor:
         rate = self.dropout if self.training else 0.0
         x = x + dropout(self.attn(self.ln_1(x), memory), rate)
         return x + dropout(self.mlp(self.ln_2(x)), rate)
@@ -228,19 +231,34 @@ class GPT2(LanguageModel):
     ) -> Tensor:
         places = (cache[0] if cache else Memory(self.positions)).places(tokens)
         x = (self.wte(tokens) if embedded is None else embedded) + self.wpe(places)
+        return self._blocks(x, cache or [None] * len(self.h))
+
+    def can_pack(self, longest: int) -> bool:
+        return True
+
+    def packed(self, tokens: Tensor, packing: Packing, wanted: Tensor) -> Tensor:
+        x = self.wte(tokens) + self.wpe(packing.positions)
+        return self._blocks(x[None], [packing] * len(self.h))[0].index_select(0, wanted)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self.has_plain_head or self.lm_head is None:
+            return super().logits(hidden)
+        adapted: Tensor = self.lm_head(hidden)
+        return adapted
+
+    def _blocks(self, x: Tensor, memories: Sequence[Memory | Packing | None]) -> Tensor:
         x = dropout(x, self.dropout if self.training else 0.0)
-        for depth, block in enumerate(self.h):
-            if cache:
-                x = block(x, cache[depth])
-            elif self.recompute and torch.is_grad_enabled():
-                x = checkpoint(block, x, use_reentrant=False)
+        for block, memory in zip(self.h, memories, strict=True):
+            if self.recompute and torch.is_grad_enabled() and not isinstance(memory, Memory):
+                x = checkpoint(block, x, memory, use_reentrant=False)
             else:
-                x = block(x)
+                x = block(x, memory)
         hidden: Tensor = self.ln_f(x)
         return hidden
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        if self.lm_head is not None or not is_eager_on_cpu(tokens):
+        is_tied = self.lm_head is None and type(self.wte) is nn.Embedding  # not under an adapter
+        if not (is_tied and is_eager_on_cpu(tokens)):
             return super().loss(tokens, targets)
         embedded, head = tied_lookup(tokens, self.wte.weight)
         return cross_entropy(self(tokens, embedded=embedded), head, targets)

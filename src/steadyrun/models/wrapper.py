@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,17 +12,26 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from steadyrun.errors import BadInput
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.hub import import_transformers, quiet_transformers
-from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.models.kernels.matmul import Linear
+from steadyrun.models.packing import Packing
 
 # What a model calls its memory of earlier tokens, by architecture and version of transformers.
 _MEMORIES = ("cache", "past_key_values", "cache_params", "state")
 _POSITIONS_IF_UNLIMITED = 2048
+
+# In these, tokens meet only in plain attention and know their place only from `position_ids`.
+PACKABLE = frozenset(
+    {
+        *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"),
+        *("gemma", "gemma3_text", "phi", "phi3", "olmo", "olmo2", "granite", "gpt_neox"),
+    }
+)
+# Beyond these lengths a model attends otherwise, or changes its rotary angles.
+_REACHES = ("sliding_window", "original_max_position_embeddings")
 
 
 @dataclass
@@ -150,15 +160,31 @@ class Wrapper(LanguageModel):
         states: Tensor = output.last_hidden_state if self.has_plain_head else output.logits
         return states[:, -tokens.shape[1] :]
 
+    def can_pack(self, longest: int) -> bool:
+        is_stock = type(self.net).__module__.startswith("transformers.")
+        reaches = [getattr(self.config, name, None) or longest for name in _REACHES]
+        return is_stock and self.net.config.model_type in PACKABLE and longest <= min(reaches)
+
+    def packed(self, tokens: Tensor, packing: Packing, wanted: Tensor) -> Tensor:
+        # It stays in place, since recomputing calls the layers again in the backward pass.
+        if self.net.config._attn_implementation != (name := _register_attention()):
+            self.net.set_attn_implementation(name)
+        inputs = {
+            "input_ids": tokens[None],
+            "position_ids": packing.positions[None],
+            "attention_mask": tokens.new_ones(1, 1, 1, 1, dtype=torch.bool),  # so none is built
+            "use_cache": False,
+            "packing": packing,
+        }
+        states: Tensor
+        if self.has_plain_head:
+            states = self.net.base_model(**inputs).last_hidden_state[0].index_select(0, wanted)
+        else:
+            states = self.net(**inputs, logits_to_keep=wanted).logits[0]
+        return states
+
     def logits(self, hidden: Tensor) -> Tensor:
         return super().logits(hidden) if self.has_plain_head else hidden
-
-    def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        if self.has_plain_head:
-            return super().loss(tokens, targets)
-        logits = self(tokens).flatten(0, 1).float()
-        total = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
-        return total / (targets != IGNORED).sum().clamp(min=1)
 
 
 def converted_tokenizer(name: str, folder: Path, *, trust_remote_code: bool) -> dict[str, bytes]:
@@ -168,6 +194,25 @@ def converted_tokenizer(name: str, folder: Path, *, trust_remote_code: bool) -> 
             folder, local_files_only=True, trust_remote_code=trust_remote_code
         ).save_pretrained(saved)
         return {path.name: path.read_bytes() for path in Path(saved).iterdir() if path.is_file()}
+
+
+@functools.cache
+def _register_attention() -> str:
+    """Offer transformers an attention that follows a `packing`, and is its own without one."""
+    transformers, name = import_transformers(), "steadyrun"
+    plain = transformers.AttentionInterface()["sdpa"]
+
+    def attend(layer: nn.Module, *tensors: Any, packing: Packing | None = None, **how: Any) -> Any:
+        if packing is None:
+            return plain(layer, *tensors, **how)
+        queries, keys, values, _mask = tensors
+        mixed = packing.attend(layer, queries, keys, values, how["dropout"], how["scaling"])
+        return mixed.transpose(1, 2), None
+
+    masks = transformers.AttentionMaskInterface
+    transformers.AttentionInterface.register(name, attend)
+    masks.register(name, masks()["sdpa"])
+    return name
 
 
 @torch.no_grad()

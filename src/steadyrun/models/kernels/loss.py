@@ -25,12 +25,23 @@ _CPU_PART = 2048
 
 def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """The mean loss of the logits `hidden @ head.T` over the targets that count; 0 if none does."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
     loss: Tensor = _CrossEntropy.apply(
-        hidden.flatten(0, -2), head, targets.flatten(), dtype, torch.is_grad_enabled()
+        hidden.flatten(0, -2), head, targets.flatten(), _dtype(head), torch.is_grad_enabled()
     )
     return loss
+
+
+def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """As `cross_entropy`, with one loss for each row of `hidden`."""
+    losses: Tensor = _TokenLosses.apply(
+        hidden, head, targets, _dtype(head), torch.is_grad_enabled()
+    )
+    return losses
+
+
+def _dtype(head: Tensor) -> torch.dtype:
+    device = head.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
 
 
 def tied_lookup(tokens: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,14 +91,51 @@ class _CrossEntropy(Function):
         return *grads, None, None, None
 
 
+class _TokenLosses(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, learning: bool
+    ) -> Tensor:
+        sums = _Sums(hidden, head, targets, dtype, [learning and ctx.needs_input_grad[0], False])
+        ctx.dtype = dtype
+        ctx.save_for_backward(hidden, head, targets, sums.for_hidden)
+        return sums.each
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, targets, for_hidden = ctx.saved_tensors
+        for_head = None
+        if ctx.needs_input_grad[1]:  # it mixes the rows, so it had to wait for their weights
+            for_head = _Sums(hidden, head, targets, ctx.dtype, [False, True], grad).for_head
+        return (
+            None if for_hidden is None else for_hidden * grad[:, None],
+            for_head,
+            None,
+            None,
+            None,
+        )
+
+
 class _Sums:
-    """The loss summed over the tokens, and those of its two gradients that are needed."""
+    """The loss summed over the tokens, and those of its two gradients that are needed.
+
+    `weights` multiply each token's part in the gradient of the head.
+    """
 
     def __init__(
-        self, hidden: Tensor, head: Tensor, targets: Tensor, dtype: torch.dtype, needs: list[bool]
+        self,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        dtype: torch.dtype,
+        needs: list[bool],
+        weights: Tensor | None = None,
     ) -> None:
+        self._weights = weights
         exact = torch.promote_types(dtype, torch.float32)
         self.loss = hidden.new_zeros((), dtype=exact)
+        self.each = hidden.new_zeros(len(hidden), dtype=exact)
         self.for_hidden = torch.zeros_like(hidden, dtype=exact) if needs[0] else None
         self.for_head = torch.zeros_like(head, dtype=exact) if needs[1] else None
         most = _CPU_LOGITS if hidden.is_cpu else _ACCELERATOR_LOGITS
@@ -109,11 +157,15 @@ class _Sums:
             picked += score.sub_(top).gather(-1, column) * is_here
             total += score.exp_().sum(-1, keepdim=True)
         counts = targets != IGNORED
-        self.loss += ((total.log() - picked) * counts).sum()
+        losses = (total.log() - picked) * counts
+        self.each[rows] = losses[:, 0]
+        self.loss += losses.sum()
         if self.for_hidden is None and self.for_head is None:
             return
 
         share = counts / total
+        if self._weights is not None:
+            hidden = (hidden * self._weights[rows, None]).to(hidden.dtype)
         for span, part, score, (column, is_here) in zip(spans, parts, scores, places, strict=True):
             errors = score.mul_(share)
             errors.scatter_(-1, column, errors.gather(-1, column) - is_here.to(errors.dtype))
