@@ -50,6 +50,8 @@ class Request:
     chosen: Mapping[str, Any]  # the fields of Config that a flag, a file or the run has set
     device: torch.device
     assets: Mapping[str, bytes]  # what the first start put in Job.assets; empty at that start
+    # The identity that this start will be held against; empty in a new run or a fresh fork.
+    identity: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def needs_one_pass(self) -> bool:
