@@ -18,7 +18,7 @@ def _check_best(best: str) -> None:
 
 
 def interval(default: Interval | None, help: str) -> Interval:
-    """Declare a setting that is a number of steps, a time or "never"."""
+    """Declare a setting that is a number of steps or epochs, a time or "never"."""
     return setting(default, help, check=check_interval, metavar="INTERVAL")  # type: ignore[return-value]
 
 
@@ -28,7 +28,9 @@ class Config(Settings):
 
     # Length
     steps: int | Literal["forever"] | None = setting(None, "total number of updates", least=0)
-    epochs: float | None = setting(None, "total passes over the data, instead of steps", above=0)
+    epochs: float | None = setting(
+        None, "total passes over the data, instead of steps", above=0, most=1e18
+    )
     max_time: float | str | None = setting(
         None, "save and exit with status 75 within this time", check=seconds, metavar="TIME"
     )
@@ -58,7 +60,9 @@ class Config(Settings):
     period_growth: float = setting(1.0, "each cycle is this many times the last", least=1)
     decay_rate: float = setting(0.1, "exponential's factor per period", above=0, most=1)
     decay_fraction: float = setting(0.2, "share of the steps that wsd decays in", above=0, most=1)
-    weight_decay: float | None = setting(None, "weight decay of the groups that decay", least=0)
+    weight_decay: float | None = setting(
+        None, "weight decay of the groups that decay", least=0, most=1e30
+    )
     clip: float | None = setting(None, "largest gradient norm; 0 for no clipping", least=0)
     ema: float | None = setting(None, "decay of an average of the weights", least=0, below=1)
 
@@ -82,9 +86,9 @@ class Config(Settings):
 
     # Divergence
     spike_factor: float = setting(
-        10.0, "skip a loss this many times the recent median; 0 skips no finite loss", least=0
+        10.0, "scales the guard's limits on finite losses; 0 turns them off", least=0
     )
-    max_skips: int = setting(10, "roll back after this many skips close together", least=1)
+    max_skips: int = setting(10, "roll back after this many bad steps close together", least=1)
     rollbacks: int = setting(3, "rollbacks for one trouble before the run fails", least=0)
     anchor_every: int = setting(1000, "steps between the checkpoints for rollbacks", least=1)
 

@@ -23,7 +23,7 @@ class Diverged(Error):
 
 
 class Interrupted(SystemExit):
-    """A signal or the time limit stopped the run, which is saved; `code` is 130, 143 or 75.
+    """A signal or the time limit stopped the run, which is saved; `code` is 129, 130, 143 or 75.
 
     It is a `SystemExit` so that a script does not go on to use a half-trained model.
     """

@@ -37,7 +37,7 @@ def say(message: str, *, any_rank: bool = False) -> None:
 
 def alert(message: str, *, any_rank: bool = False) -> None:
     """As `say`, for what even a quiet run must tell."""
-    if any_rank or _is_first():
+    if sys.stderr is not None and (any_rank or _is_first()):
         # A closed or full terminal must not end a run.
         with contextlib.suppress(OSError, ValueError):
             encoding = getattr(sys.stderr, "encoding", None) or "utf-8"

@@ -77,7 +77,7 @@ class Declaration:
     def parse(self, raw: object) -> Any:
         """The value of this setting from a flag's text, TOML, JSON or Python."""
         try:
-            value = convert(raw, self.type)
+            value = None if self._clears(raw) else convert(raw, self.type)
             for words, bound in self.bounds.items():
                 if isinstance(value, int | float) and not _BOUNDS[words](value, bound):
                     raise ValueError(f"expected a number {words} {bound:g}")
@@ -86,6 +86,11 @@ class Declaration:
         except ValueError as error:
             raise BadInput(f"Bad {self.name} ({self.flag}) {raw!r}: {error}.") from None
         return value
+
+    def _clears(self, raw: object) -> bool:
+        """The word "none" unsets a place or a time. As free text it may be a column's name."""
+        clearable = self.default is None and self.metavar in ("URL", "SOURCE", "TIME")
+        return clearable and isinstance(raw, str) and raw == "none"
 
 
 def declarations(group: type) -> dict[str, Declaration]:

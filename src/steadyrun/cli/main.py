@@ -43,7 +43,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main() -> NoReturn:
-    sys.stdout = sys.stdout or io.StringIO()  # None if it was closed
+    process.fill_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # no locale can end a run
@@ -70,7 +70,10 @@ def run_command(words: Sequence[str]) -> int:
             return heartbeat.FINAL
         return 2 if isinstance(error, BadInput) else 1
     except SystemExit as leaving:
-        return leaving.code if isinstance(leaving.code, int) else 0
+        if isinstance(leaving.code, int | None):
+            return leaving.code or 0
+        console.alert(f"error: {leaving.code}", any_rank=True)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 
 
 def keep_freed_memory() -> None:
@@ -16,6 +17,15 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, -1)
         libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def fill_closed_streams() -> None:
+    """After `2>&-` the next file opened would be number 2, and get what libraries print."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
 
 
 def quieten_libraries() -> None:

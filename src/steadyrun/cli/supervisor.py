@@ -18,12 +18,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from steadyrun.base import console, heartbeat, intervals
 from steadyrun.base.heartbeat import FINAL
+from steadyrun.control.signals import handled
 from steadyrun.recipes.launch.choices import Launch
 
 SINCE = "STEADYRUN_SINCE"  # when this start began, so that a restart does not renew --max-time
 
 _PROGRAM = (sys.executable, "-P", "-m", "steadyrun")  # -P: import nothing from the user's folder
-_AGREED = (0, FINAL, 75, 130, 143)  # once training has begun, all ranks end in these together
+_AGREED = (0, FINAL, 75, 129, 130, 143)  # once training has begun, all ranks end in these together
 _BAD_INPUT = 2
 _STRAGGLER_SECONDS = 10.0  # after one worker has failed, for the others to say why and leave
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
@@ -149,7 +150,7 @@ def _caught() -> Iterator[list[int]]:
     signals: list[int] = []
     before = {
         number: signal.signal(number, lambda number, frame: signals.append(number))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+        for number in handled()
     }
     try:
         yield signals

@@ -62,7 +62,8 @@ def of_run(
         FROZEN: f"{len(frozen)} ({_digest(frozen)})",
         **about.identity,
     }
-    if not about.identity:
+    # A recipe's identity describes its model, whose layers may be swapped for faster ones.
+    if not ("recipe" in about.identity and "recipe" in about.settings):
         # Another activation or dropout rate leaves every shape as it was. Other releases of torch
         # may print their layers differently, so this is only held against the same release.
         layers = [

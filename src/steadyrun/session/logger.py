@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,17 @@ RESERVED = frozenset({"step", "loss", "lr", "skipped", "grad_norm", "examples"})
 
 
 class Logger:
-    def __init__(self, state: TrainState, folder: Folder, *, writes: bool) -> None:
+    """`on_row` gets a copy of each row that this rank has written."""
+
+    def __init__(
+        self,
+        state: TrainState,
+        folder: Folder,
+        *,
+        writes: bool,
+        on_row: Callable[[metrics.Row], None] | None = None,
+    ) -> None:
+        self._on_row, self._telling = on_row if writes else None, False
         self.display = Display(self.readout)
         self.longest_step = 0.0
         self._state, self._folder, self._writes = state, folder, writes
@@ -78,6 +88,7 @@ class Logger:
         progress.row_wanted = bool(
             row.get("skipped")
             or intervals.on_step(interval, step)
+            or intervals.on_epoch(interval, progress.epochs_before, progress.epochs)
             or (step == self._state.plan.total and interval != "never")
             or self._timer.passed(interval)
         )
@@ -90,6 +101,8 @@ class Logger:
     def add(self, values: Mapping[str, Any]) -> None:
         """Put more into this step's row, which is then written whatever the interval."""
         progress = self._state.progress
+        if self._telling:
+            raise BadInput("On Logged the row is already written. Log on an earlier event.")
         if taken := sorted(RESERVED & values.keys()):
             raise BadInput(f"The run logs {taken[0]!r} itself. Log yours under another name.")
         try:
@@ -100,7 +113,7 @@ class Logger:
         progress.row = {"step": progress.step, **progress.row, **finite(numbers)}
         progress.row_wanted, self._written = True, False
 
-    def flush(self) -> None:
+    def flush(self, *, tell: bool = True) -> None:
         progress = self._state.progress
         if self._written or not progress.row_wanted:
             return
@@ -116,6 +129,12 @@ class Logger:
         progress.row |= self._clocked
         for output in self._outputs or ():
             output.write(progress.row)
+        if tell and self._on_row:
+            self._telling = True
+            try:
+                self._on_row(dict(progress.row))
+            finally:
+                self._telling = False
 
     def sync(self) -> None:
         """Called before each commit, so that a checkpoint's rows are never lost without it."""

@@ -30,7 +30,8 @@ class Resume:
         menders: Sequence[Callable[[Folder], object]] = (),
     ) -> None:
         self._folder, self._journal, self._world, self._menders = folder, journal, world, menders
-        self._opened = time.time_ns()
+        # Senders' clocks may be wrong, so what was meant for the last trainer is noted by name.
+        self._left_over = {command.id for command in Inbox(folder).waiting()}
         self.read()
         self.previous = journal.last("start")
         self.false_start = world.on_chief(lambda: recovery.is_false_start(folder, journal))
@@ -97,7 +98,7 @@ class Resume:
     def tidy(self) -> None:
         """Clear away what earlier trainers left in the folder."""
         folder, journal = self._folder, self._journal
-        files.retry_write(lambda: _tidy_inbox(folder, journal, self._opened), "clear the inbox")
+        files.retry_write(lambda: _tidy_inbox(folder, journal, self._left_over), "clear the inbox")
         files.retry_write(lambda: _remove_leftovers(folder), "clear away unfinished files")
 
     def _recover(self) -> recovery.Recovery:
@@ -135,14 +136,14 @@ def _clear(folder: Folder) -> None:
     files.retry_write(move, "clear a false start")
 
 
-def _tidy_inbox(folder: Folder, journal: Journal, opened: int) -> None:
+def _tidy_inbox(folder: Folder, journal: Journal, left_over: set[str]) -> None:
     """Answer what the last trainer took but did not answer; refuse what was meant for it."""
     inbox, taken = Inbox(folder), {entry.get("id"): entry for entry in journal.entries}
     inbox.tidy()
     for command in inbox.waiting():
         if command.id in taken:
             inbox.answer(command, Answer(taken[command.id]["step"]))
-        elif command.name != "set" and int(command.id.partition("-")[0]) < opened:
+        elif command.name != "set" and command.id in left_over:
             inbox.answer(command, Answer(None, "The trainer ended before it took this.", True))
 
 

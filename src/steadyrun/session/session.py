@@ -63,7 +63,12 @@ class Session:
         self._time_limit = TimeLimit(config.max_time, since)
         self.state = state = TrainState(config)
         self.journal = journal = Journal(folder, read=False)
-        self.logger = Logger(state, folder, writes=world.is_chief)
+        self.logger = Logger(
+            state,
+            folder,
+            writes=world.is_chief,
+            on_row=lambda row: self.hooks.emit(events.Logged(row["step"], row)),
+        )
         self.writer = Writer(folder, world.rank, world.size, self.logger.sync)
         self.hooks = HookRunner(hooks, handle, state, world.device, self.writer.wait_for_copy)
         self.checkpointer = Checkpointer(
@@ -186,15 +191,19 @@ class Session:
         message = ""
         if ending == "finished" and best.out_of_patience(self.state.config):
             message = f"{best.metric} has not improved in {best.misses} evaluations"
+        saved, last_saved = f"Saved in {folder}.", self.checkpointer.last_finite
+        if last_saved is not None:
+            message = f"the weights are not finite, so the last checkpoint is of step {last_saved}"
+            saved = f"Nothing later is saved in {folder}."
         self.journal.append("end", step, state=ending, message=message)
         self.hooks.emit(events.End(step, ending))
-        self.logger.flush()
+        self.logger.flush(tell=False)  # no event follows End
         files.retry_write(self.logger.sync, f"write {folder.metrics}")
         self._publish(ending, message)
         summary = f"{ending.capitalize()} at step {step}{f': {message}' if message else ''}."
         if best.step is not None:
             summary += f" Best {best.metric}: {best.score:.5g}, at step {best.step}."
-        console.say(f"{summary} Saved in {folder}.")
+        console.say(f"{summary} {saved}")
 
     def new_id(self) -> str:
         """An id for a journal entry that every rank makes."""
@@ -278,7 +287,7 @@ class Session:
         self.world = self.world.alone()
         if self.world.size == 1:  # a save in hand is of an earlier, sound step
             self.writer.wait(until=time.monotonic() + _LAST_SAVE_SECONDS)
-        self.logger.flush()
+        self.logger.flush(tell=False)
         self.journal.append("end", step, state="failed", message=message)
         self.hooks.tell_of_failure(step, error)
         self._publish("failed", message)

@@ -7,7 +7,9 @@ written in one pass.
 """
 
 import mmap
+import os
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +19,9 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from steadyrun.base import files
+from steadyrun.base import files, heartbeat
 from steadyrun.base.cache import Unusable
+from steadyrun.errors import Damaged
 from steadyrun.text.tokenizer import Ids, Tokenizer
 
 Offsets = npt.NDArray[np.int64]
@@ -88,8 +91,10 @@ class TokenFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with path.open("rb") as file:
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._fd = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._fd)
+            self._stamp = self._stat()
+            self._map = mmap.mmap(self._fd, 0, access=mmap.ACCESS_READ)
             length = int.from_bytes(self._map[-_OFFSET.itemsize :], "little")
             self._body_end = len(self._map) - _OFFSET.itemsize - length
             if self._body_end < len(_MAGIC) or self._map[: len(_MAGIC)] != _MAGIC:
@@ -100,7 +105,7 @@ class TokenFile:
             self.fingerprint: str = footer["fingerprint"]  # of tokens, documents and prompts alone
             self.tokenizer: str = footer["tokenizer"]
             self.notes: dict[str, Any] = footer["notes"]
-            self.ids = np.frombuffer(self._map, footer["dtype"], footer["tokens"], len(_MAGIC))
+            self._ids = np.frombuffer(self._map, footer["dtype"], footer["tokens"], len(_MAGIC))
             count = footer["ends"] + footer["prompts"]
             offsets = np.frombuffer(
                 self._map, _OFFSET, count, self._body_end - count * _OFFSET.itemsize
@@ -110,20 +115,27 @@ class TokenFile:
         self.ends: Offsets = offsets[: footer["ends"]]
         self.prompts: Offsets = offsets[footer["ends"] :]
 
+    @property
+    def ids(self) -> Ids:
+        """The map shows whatever is written over the file, so each use looks for that first."""
+        if (stamp := self._stat()) != self._stamp:
+            same_size = stamp[0] == self._stamp[0]  # reading past a new end would be fatal
+            if not same_size or self._checksum() != self.fingerprint:
+                raise Damaged(
+                    f"{self.path} was overwritten while the run was reading it. "
+                    "Put the file back as it was, and run the same command again."
+                )
+            self._stamp = stamp
+        return self._ids
+
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self._ids)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return TokenFile, (self.path,)  # a loader's worker maps the file for itself
 
     def verify(self) -> "TokenFile":
-        checksum, position = xxhash.xxh3_128(), 0
-        for block in files.blocks(self.path):
-            checksum.update(
-                block[max(0, len(_MAGIC) - position) : max(0, self._body_end - position)]
-            )
-            position += len(block)
-        if checksum.hexdigest() != self.fingerprint:
+        if self._checksum() != self.fingerprint:
             raise self._unusable("its checksum does not match")
         return self
 
@@ -135,6 +147,17 @@ class TokenFile:
         """After a long scan, so that the memory of the process does not grow with the corpus."""
         if hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
+
+    def _stat(self) -> tuple[int, int]:
+        stat = os.fstat(self._fd)
+        return stat.st_size, stat.st_ctime_ns
+
+    def _checksum(self) -> str:
+        checksum = xxhash.xxh3_128()
+        for start in range(len(_MAGIC), self._body_end, _BLOCK):
+            heartbeat.pulse()
+            checksum.update(os.pread(self._fd, min(_BLOCK, self._body_end - start), start))
+        return checksum.hexdigest()
 
     def _unusable(self, reason: object) -> Unusable:
         return Unusable(f"Cannot use {self.path}: {reason}. Make it again with `steadyrun encode`.")

@@ -17,7 +17,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     run = flags.first(parser, words, "the run")
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     early.add_argument("--mirror", nargs="?")
-    if url := early.parse_known_args(words)[0].mirror:
+    if (url := early.parse_known_args(words)[0].mirror) and url != "none":
         Folder(run).check_usable()
         sr.Mirror(url).fetch(run)
     recipe = registry.of_run(run)
