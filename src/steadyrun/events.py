@@ -6,7 +6,7 @@ that reaches rank 0 only, a hook must not call `run.agree` or `run.inference`.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,20 @@ class Step(Event):
     @property
     def skipped(self) -> bool:
         return self.loss is None
+
+
+@dataclass(frozen=True)
+class Epoch(Event):
+    """A pass over the data has ended with this step."""
+
+    epoch: int  # passes completed
+
+
+@dataclass(frozen=True)
+class Logged(Event):
+    """On rank 0 only: a row is in `metrics.jsonl`. It comes again if its step logs more later."""
+
+    row: Mapping[str, Any]
 
 
 @dataclass(frozen=True)

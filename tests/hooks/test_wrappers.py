@@ -13,8 +13,9 @@ def test_a_hook_hears_typed_events_in_order(tmp_path):
     hooks = {"all": lambda run, event: heard.append(f"{type(event).__name__} {event.step}")}
     toy.run(tmp_path, steps=2, evals=toy.val(), hooks=hooks).fit()
     assert list(dict.fromkeys(heard)) == [
-        *("Opening 0", "Start 0", "Evaluated 0", "NewBest 0", "Saved 0", "Step 1", "Step 2"),
-        *("Evaluated 2", "NewBest 2", "Saved 2", "End 2"),
+        *("Opening 0", "Start 0", "Evaluated 0", "NewBest 0", "Logged 0", "Saved 0"),
+        *("Step 1", "Logged 1", "Step 2", "Evaluated 2", "NewBest 2", "Logged 2", "Saved 2"),
+        "End 2",
     ]
 
 

@@ -27,8 +27,10 @@ class Inbox:
         self._path = folder.inbox
 
     def post(self, command: Command) -> Command:
-        posted = replace(command, id=f"{time.time_ns()}-{new_id()}")
         files.make_folder(self._path)
+        # It goes behind all that wait, whatever the clocks of their senders said.
+        number = max([time.time_ns(), *(_number(path) + 1 for path in self._commands())])
+        posted = replace(command, id=f"{number}-{new_id()}")
         self.put(posted)
         return posted
 
@@ -36,10 +38,10 @@ class Inbox:
         files.write(self._file(command.id, "command"), json.dumps(asdict(command)).encode())
 
     def waiting(self, known: set[str] | frozenset[str] = frozenset()) -> list[Command]:
-        """The commands with no answer yet, in the order sent, but for those in `known`."""
+        """The commands with no answer yet, in order of arrival, but for those in `known`."""
         commands = []
-        for path in sorted(self._path.glob("*.command")):
-            if _COMMAND.fullmatch(path.name) and path.stem not in known:
+        for path in self._commands():
+            if path.stem not in known:
                 with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
                     command = Command.of(json.loads(path.read_bytes()))
                     commands.append(replace(command, id=path.stem, origin="send"))
@@ -67,9 +69,18 @@ class Inbox:
     def tidy(self) -> None:
         """Remove answers that nobody came back for."""
         for path in self._path.glob("*.answer"):
-            sent = path.name.partition("-")[0]
-            if sent.isdecimal() and time.time() - int(sent) / 1e9 > _STALE_SECONDS:
-                path.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                ours = _COMMAND.fullmatch(f"{path.stem}.command")
+                if ours and time.time() - path.stat().st_mtime > _STALE_SECONDS:
+                    path.unlink()
+
+    def _commands(self) -> list[Path]:
+        paths = (path for path in self._path.glob("*.command") if _COMMAND.fullmatch(path.name))
+        return sorted(paths, key=lambda path: (_number(path), path.name))
 
     def _file(self, command_id: str, suffix: str) -> Path:
         return self._path / f"{command_id}.{suffix}"
+
+
+def _number(path: Path) -> int:
+    return int(path.name.partition("-")[0])

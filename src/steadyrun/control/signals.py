@@ -10,6 +10,12 @@ from types import FrameType
 from steadyrun.base import files
 
 
+def handled() -> list[signal.Signals]:
+    """The signals that steer a run. `nohup` has SIGHUP ignored, and it stays so."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *hangup]
+
+
 class Signals:
     def __init__(self) -> None:
         self.stop: int | None = None  # the number of the signal that asked
@@ -24,7 +30,7 @@ class Signals:
     def caught(self) -> Iterator[None]:
         """Catch signals, then put the old handlers back. Only the main thread can."""
         on_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1) if on_main else ()
+        numbers = handled() if on_main else []
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             with files.impatient(lambda: self.stop):

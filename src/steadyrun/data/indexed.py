@@ -192,7 +192,7 @@ class _Pool:
 @contextlib.contextmanager
 def _deaf_children() -> Iterator[None]:
     """Workers inherit blocked signals, so one sent to the whole group lets the step finish."""
-    blocked = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+    blocked = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
         yield

@@ -52,7 +52,7 @@ class Validator:
         self._stopping, self._wait_for_copy = stopping, wait_for_copy
         self._timer = intervals.Timer()
         self._last_step: int | None = None  # of the last evaluation, whether or not it counted
-        if self.evaluators and isinstance(config.eval_every, str) and config.eval_every != "never":
+        if self.evaluators and intervals.is_time(config.eval_every):
             console.say(
                 "Evaluations by time only report: just the first and the last count toward the "
                 "best weights and the patience."
@@ -76,7 +76,7 @@ class Validator:
         state, step = self._state, self._state.step
         if not self.evaluators or state.progress.scored == step:
             return False
-        return step == 0 or state.finished or intervals.on_step(state.config.eval_every, step)
+        return step == 0 or state.finished or state.is_due(state.config.eval_every)
 
     @property
     def report_due(self) -> bool:

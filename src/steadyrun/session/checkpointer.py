@@ -66,13 +66,15 @@ class Checkpointer:
     def open(self, catalog: CheckpointCatalog, manifest: Manifest | None) -> None:
         """Restore the checkpoint `manifest`, if there is one, and go on from it."""
         self._catalog, self._new_best = catalog, False
-        self._saved = self._considered = manifest.step if manifest else -1
+        self._refused: int | None = None
+        self._saved = manifest.step if manifest else -1
         if manifest:
             self._contents.restore(Reader(catalog.folder, manifest))
             self._state.load_state_dict(manifest.state["loop"])
             self.last = {"step": manifest.step, "time": time.time()}
             with contextlib.suppress(OSError):  # only shown, never relied on
                 self.last["time"] = (catalog.path / manifest.name).stat().st_mtime
+        self._considered = self._saved, self._state.progress.epochs
         self._excused = self._contents.non_finite()  # such as a mask of -inf kept as a parameter
 
     def request(self) -> None:
@@ -88,6 +90,11 @@ class Checkpointer:
         return passed and not (self._requested or self._writer.busy)
 
     @property
+    def last_finite(self) -> int | None:
+        """The step of the last checkpoint, if the present weights were refused as not finite."""
+        return self._saved if self._refused == self._state.step else None
+
+    @property
     def expected_seconds(self) -> float:
         """The first save held weights alone; later ones hold the optimizer's state too."""
         return self._writer.seconds * (1 if self._has_saved_optimizer else 3)
@@ -95,12 +102,14 @@ class Checkpointer:
     def save_if_due(self, ending: Ending | None = None) -> bool:
         """False if the run needs this checkpoint, and its weights are no longer finite."""
         step, config = self._state.step, self._state.config
-        arrived, self._considered = step != self._considered, step
+        # The end of data without a length is found after its last step, and may make a save due.
+        place = step, self._state.progress.epochs
+        arrived, self._considered = place != self._considered, place
         unsaved = step != self._saved or self._state.unsaved
-        kept = arrived and self._is_kept(step)
+        kept = arrived and self._is_kept()
         anchor = arrived and step % config.anchor_every == 0
         needed = unsaved and (anchor or ending is not None or self._requested)
-        periodic = arrived and intervals.on_step(config.save_every, step)
+        periodic = arrived and self._state.is_due(config.save_every)
         whole = needed or kept or (periodic and self._has_room())
         if self._requested:
             self._timer.restart()
@@ -111,6 +120,7 @@ class Checkpointer:
         with self._timing():
             if self._world.any(bool(self._contents.non_finite() - self._excused)):
                 console.warn(f"Step {step} is not saved: its weights are not finite.")
+                self._refused = step
                 return not (anchor or ending == "finished")
             if anchor:
                 self._state.guard.candidate = step
@@ -182,10 +192,10 @@ class Checkpointer:
         if blocking:
             self.wait()
 
-    def _is_kept(self, step: int) -> bool:
+    def _is_kept(self) -> bool:
         interval, progress = self._state.config.keep_every, self._state.progress
-        if isinstance(interval, int) or interval == "never":
-            return intervals.on_step(interval, step)
+        if not intervals.is_time(interval):
+            return self._state.is_due(interval)
         passed = progress.seconds - progress.kept_at >= intervals.seconds(interval)
         if kept := self._world.gather(passed)[0]:
             progress.kept_at = progress.seconds

@@ -10,6 +10,9 @@ class Progress:
     cursors: dict[str, int] = field(default_factory=dict)  # each task's next position
     positions: int = 0  # consumed by updates; the cursors also count what a rollback passed over
     examples: dict[str, int] = field(default_factory=dict)
+    epochs: float = 0.0  # passes over the data; whole numbers where the data has no length
+    epochs_before: float = 0.0  # before the last step, or before the end of a pass was found
+    passes: dict[str, int] = field(default_factory=dict)  # of each task that has no length
     exhausted: bool = False  # the data ran out
     seconds: float = 0.0  # spent in steps, over all starts
     kept_at: float = 0.0  # `seconds` at the last checkpoint kept by time

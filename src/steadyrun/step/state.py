@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from steadyrun.base import intervals
 from steadyrun.config import Config
 from steadyrun.step.best import Best
 from steadyrun.step.guard import Guard, LossScale
@@ -33,6 +34,13 @@ class TrainState:
         reached = self.plan.total is not None and self.step >= self.plan.total
         return reached or self.progress.exhausted or self.best.out_of_patience(self.config)
 
+    def is_due(self, interval: intervals.Interval | None) -> bool:
+        """Whether an interval in steps or in epochs ends here."""
+        progress = self.progress
+        return intervals.on_step(interval, progress.step) or intervals.on_epoch(
+            interval, progress.epochs_before, progress.epochs
+        )
+
     def pass_over(self, cursors: dict[str, int], tries: int, trouble: int) -> None:
         """After a rollback, go on with the data that follows the trouble."""
         self.progress.cursors = dict(cursors)
@@ -56,6 +64,9 @@ class TrainState:
         saved = copy.deepcopy(saved)
         self.progress = Progress(**saved["progress"])
         self.plan = self.plan.restored(saved["plan"], self.progress, self.given)
+        if self.plan.epoch and "epochs" not in saved["progress"]:  # saved by version 0.1.0
+            done = self.progress.positions / self.plan.epoch
+            self.progress.epochs = self.progress.epochs_before = done
         self.guard, self.best = Guard(**saved["guard"]), Best(**saved["best"])
         self.loss_scale = LossScale(**saved["loss_scale"])
         self.unsaved = False
