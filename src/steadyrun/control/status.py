@@ -5,12 +5,15 @@ import json
 import socket
 import time
 from dataclasses import dataclass, field, fields, replace
+from operator import itemgetter
 from typing import Any, Literal, get_args
 
 from steadyrun.base import files
 from steadyrun.control import lock
 from steadyrun.control.inbox import Inbox
+from steadyrun.errors import Error
 from steadyrun.store import metrics
+from steadyrun.store.catalog import CheckpointCatalog
 from steadyrun.store.folder import Folder, Location
 
 State = Literal["running", "paused", "finished", "stopped", "failed", "dead"]
@@ -55,7 +58,9 @@ def status(run: Location) -> Status:
     recent = abs(time.time() - record.get("time", 0)) < _SILENT_SECONDS
     believed = (unseen and recent) or lock.is_held(folder)
     if not record or (current.alive and not believed):
-        return replace(current, state="dead", seconds_left=None, message="", **_last_row(folder))
+        return replace(
+            current, state="dead", seconds_left=None, message="", **_left(folder, current)
+        )
     return current
 
 
@@ -74,10 +79,20 @@ def _published(folder: Folder) -> dict[str, Any]:
     return {}
 
 
-def _last_row(folder: Folder) -> dict[str, Any]:
-    """A killed trainer's curve goes up to a second further than its status."""
+def _left(folder: Folder, published: Status) -> dict[str, Any]:
+    """What a killed trainer's curve and last checkpoint say. Its status may be older than both."""
+    rows, bests, saved = [], [published.best], published.saved
     with contextlib.suppress(OSError):
-        for _, _, row in metrics.backwards(folder.metrics):
-            if row:
-                return {name: row[name] for name in ("step", "loss", "lr") if name in row}
-    return {}
+        rows += [next(filter(None, (row for _, _, row in metrics.backwards(folder.metrics))), {})]
+    with contextlib.suppress(OSError, Error):
+        newest = CheckpointCatalog(folder).state_at(None)
+        loop, path = newest.state["loop"], folder.checkpoints / newest.name
+        rows.append({**loop["progress"]["row"], "step": newest.step})
+        if (best := loop["best"])["step"] is not None:
+            metric = best["goal"].rpartition(":")[0]
+            bests.append({"metric": metric, "score": best["score"], "step": best["step"]})
+        saved = {"step": newest.step, "time": path.stat().st_mtime}
+    row = max(filter(None, rows), key=itemgetter("step"), default={"step": published.step})
+    reached = [best for best in bests if best and best["step"] <= row["step"]]
+    values = {name: row[name] for name in ("step", "loss", "lr") if name in row}
+    return {**values, "best": max(reached, key=itemgetter("step"), default=None), "saved": saved}

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,9 +24,10 @@ class Profile:
     """
 
     def __init__(self, interval: intervals.Interval = "never", *, graph: bool = False) -> None:
-        self._periodically = every(interval, lambda run, event: self._begin(run))
+        self._periodically = every(interval, lambda run, event: self._ask(run))
         self._graph = graph
-        self._profiler: Any = None
+        self._asked = False
+        self._profiler: Any = None  # holds a step that is traced and not yet written
         self._safely = reporting(self._handle)
 
     def __call__(self, run: Run, event: events.Event) -> None:
@@ -37,22 +38,31 @@ class Profile:
             run.command(self._command, name="profile", lasting=False)
             if self._graph and run.is_chief:
                 _watch_for_graph(run)
-        elif isinstance(event, events.Step | events.End) and self._profiler:
+        elif isinstance(event, events.Step) and self._profiler:
             profiler, self._profiler = self._profiler, None
-            profiler.stop()
-            if isinstance(event, events.Step):
-                _write(run, profiler, event.step)
+            _write(run, profiler, event.step)
         self._periodically(run, event)
 
     def _command(self, run: Run) -> str:
-        self._begin(run)
+        self._ask(run)
         return f"Tracing step {run.step + 1} into {run.folder / 'traces'}."
 
-    def _begin(self, run: Run) -> None:
-        if run.is_chief and not self._profiler:
-            with warnings.catch_warnings(action="ignore"):
-                self._profiler = torch.profiler.profile(record_shapes=True)
-                self._profiler.start()
+    def _ask(self, run: Run) -> None:
+        self._asked = run.is_chief
+
+    @contextlib.contextmanager
+    def _around_step(self) -> Iterator[None]:
+        """Only the step is traced: an evaluation or a pause before it could fill the memory."""
+        with contextlib.ExitStack() as stack:
+            if self._asked:
+                self._asked = False
+                try:
+                    with warnings.catch_warnings(action="ignore"):
+                        profiler = torch.profiler.profile(record_shapes=True)
+                        self._profiler = stack.enter_context(profiler)
+                except RuntimeError as error:  # a trace must not end the run
+                    console.warn(f"Cannot trace this step: {error}")
+            yield
 
 
 def _write(run: Run, profiler: Any, step: int) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from steadyrun.base import files
 from steadyrun.control.journal import Journal
 from steadyrun.errors import Damaged
+from steadyrun.store import samples
 from steadyrun.store.catalog import CheckpointCatalog, undecided
 from steadyrun.store.folder import Folder, read_assets
 from steadyrun.store.manifest import Manifest, check_file
@@ -35,6 +36,7 @@ class Recovery:
         batches["later"] = [name for name in later if name not in (*broken, *self.abandoned)]
         for reason, names in batches.items():
             catalog.set_aside(names, reason)
+        samples.set_aside(catalog.folder, after=step)
         files.retry_write(catalog.write_index, "list the checkpoints")
         files.retry_write(catalog.collect_garbage, "clear away unfinished saves")
 

@@ -148,15 +148,16 @@ class Trainer:
         """Make the next update, or as many as the device takes between two reads."""
         state, logger, updater = self.state, self.session.logger, self.module.updater
         began = time.perf_counter()
-        for _ in range(self._stride()):
-            with logger.timing("data"):
-                work = self.feed.take(state.plan, state.progress)
-            if work is None:
-                self._run_out()
-                break
-            with logger.timing("compute"):
-                updater.update(work, state)
-        outcomes = updater.outcomes()
+        with self.session.hooks.around_step():
+            for _ in range(self._stride()):
+                with logger.timing("data"):
+                    work = self.feed.take(state.plan, state.progress)
+                if work is None:
+                    self._run_out()
+                    break
+                with logger.timing("compute"):
+                    updater.update(work, state)
+            outcomes = updater.outcomes()
         seconds = (time.perf_counter() - began) / max(len(outcomes), 1)
         for outcome in outcomes:
             if cause := self.record_step(outcome, seconds):

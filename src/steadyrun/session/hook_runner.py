@@ -1,6 +1,7 @@
 """Tell the user's hooks what happens."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -41,6 +42,15 @@ class HookRunner:
         self._wait_for_copy()
         seed_generators(key(self._state.given.seed, self._state.step, *tags), self._device)
         return function(self._handle, *args, **kw)
+
+    @contextlib.contextmanager
+    def around_step(self) -> Iterator[None]:
+        """For our own hooks that must enclose the work of a step, and nothing else."""
+        with contextlib.ExitStack() as stack:
+            for hook in self.named.values():
+                if hasattr(hook, "_around_step"):
+                    stack.enter_context(hook._around_step())
+            yield
 
     def trouble(self, message: str) -> None:
         console.warn(message)
