@@ -18,6 +18,13 @@ def test_a_report_goes_into_the_run_unless_told_otherwise(tmp_path):
     assert "connect-src 'none'" in (tmp_path / "new" / "r.html").read_text()
 
 
+def test_a_report_goes_into_a_folder_that_is_named(tmp_path):
+    folder = make_run(tmp_path / "run")
+    for out in (f"{tmp_path}/new/", tmp_path / "new"):
+        assert cli("report", folder, "--out", out).out == f"{tmp_path}/new/report.html\n"
+    assert embedded(tmp_path / "new" / "report.html")["runs"][0]["name"] == "run"
+
+
 def test_no_text_can_close_the_script_that_holds_it(tmp_path):
     folder = make_run(tmp_path / "run", notes=MARKUP + "$data\ud800")
     write_rows(folder, [{"step": 1, MARKUP: 1.0}])
@@ -41,6 +48,6 @@ def test_a_bad_folder_or_destination_is_refused_and_nothing_is_overwritten(tmp_p
     folder = make_run(tmp_path / "run")
     before = folder.metrics.read_bytes()
     assert "does not exist" in cli("report", tmp_path / "none", status=2).err
-    for out in (folder.metrics, folder.path, folder.metrics / "r.html"):
+    for out in (folder.metrics, f"{folder.metrics}/", folder.metrics / "r.html"):
         assert "--out" in cli("report", folder, "--out", out, status=2).err
     assert folder.metrics.read_bytes() == before

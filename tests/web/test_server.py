@@ -1,12 +1,17 @@
 import http.client
 import json
+import os
 import re
 import shutil
 import socket
+import time
+from dataclasses import asdict
 from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 import pytest
 
+from steadyrun.control.commands import Command
 from steadyrun.control.inbox import Inbox
 from steadyrun.control.journal import Journal
 from steadyrun.store import metrics
@@ -55,7 +60,7 @@ def curves(server, query=""):
     return get(server, "curves", query)
 
 
-@pytest.mark.parametrize("route", [*ROUTES, "GET /anything"])
+@pytest.mark.parametrize("route", [*ROUTES, "GET /api/comparison", "GET /anything"])
 def test_every_route_needs_the_token_a_loopback_host_and_our_origin(server, folder, route):
     port = server.server_address[1]
     refused = [ask(server, route, token=token) for token in ("", server.token[:-1], "%C3%A9%FF")]
@@ -90,6 +95,10 @@ def test_the_page_is_on_loopback_under_a_strict_policy(server):
         ("GET /api/curves", {"query": "run=-1"}, 400),
         ("GET /api/curves", {"query": "first=nan"}, 400),
         ("GET /api/curves", {"query": "first=5&last=x"}, 400),
+        ("GET /api/curves", {"query": "bucket=0"}, 400),
+        ("GET /api/curves", {"query": "bucket=1e99"}, 400),
+        ("POST /api/command", {"body": {"line": " "}}, 400),
+        ("POST /api/command", {"body": {"line": "set 'lr=1"}}, 400),
         ("GET /api/sample", {"query": "name=../settings.toml"}, 400),
         ("POST /api/command", {"body": b"{"}, 400),
         ("POST /api/command", {"body": b"[" * 50_000}, 400),
@@ -171,6 +180,42 @@ def test_marks_and_settings_follow_the_surviving_history(server, folder):
     assert run["settings"] == {"lr": 0.5, "steps": 3}
 
 
+def test_a_scheduled_command_counts_from_when_it_was_carried_out(server, folder):
+    def schedule(name):
+        command = Command(name, at=3, id=name)
+        Journal(folder).append("command", 3, **asdict(command), lasting=False, received=0)
+
+    def undone():
+        return [mark["text"] for mark in get(server, "runs")[0]["marks"] if mark["undone"]]
+
+    schedule("save")
+    schedule("eval")
+    Journal(folder).append("rewind", 2, id="a", to=1, applied=[])
+    for kind, name in (("done", "save"), ("done", "eval"), ("refused", "eval")):
+        Journal(folder).append(kind, 3, command=name, reason="no set")
+    assert undone() == ["eval"]
+    Journal(folder).append("rewind", 3, id="b", to=2, applied=[])
+    assert undone() == ["save", "eval", "refused: no set"]
+
+
+def test_a_change_after_a_kill_abandons_the_evaluations_that_came_later(server, folder):
+    metrics.append_report(folder.evals / "reports.jsonl", {"step": 3, "val/loss": 1.0})
+    Journal(folder).append("command", 3, **asdict(Command("eval", id="e")), lasting=False)
+    Journal(folder).append("start", 1)
+    assert [one["name"] for one in curves(server)] == ["loss", "val/loss"]
+    journal_set(folder, 2, lr=0.5)
+    assert [one["name"] for one in curves(server)] == ["loss"]
+
+
+def test_samples_that_an_earlier_version_left_behind_a_rewind_are_not_listed(server, folder):
+    old = [write_sample(folder, step, "before") for step in (1, 2)]
+    for path in old:
+        os.utime(path, (time.time() - 60,) * 2)
+    Journal(folder).append("rewind", 3, id="b", to=1, applied=[])
+    write_sample(folder, 3, "after")
+    assert [sample["step"] for sample in get(server, "runs")[0]["samples"]] == [1, 3]
+
+
 def test_reported_scores_are_shown_unless_a_rewind_abandoned_them(server, folder):
     Journal(folder).append("rewind", 3, id="b", to=1, applied=[])
     for step, branch in ((1, None), (3, None), (2, "b")):
@@ -204,6 +249,21 @@ def test_watch_refuses_a_bad_folder_or_port(folder, server, tmp_path):
     assert "not a run folder" in cli("watch", tmp_path, status=2).err
     for port in (server.server_address[1], 70000):
         assert "--port" in cli("watch", folder, "--port", port, status=2).err
+
+
+@pytest.mark.slow
+def test_watch_serves_a_run_that_has_yet_to_begin(tmp_path, spawn):
+    process = spawn("-m", "steadyrun", "watch", tmp_path / "runs" / "soon", "--port", 0)
+    url = process.until(lambda: re.search(r"(http://\S+)\n", process.output))[1]
+    assert "No run has begun" in process.output and not (tmp_path / "runs").exists()
+
+    def state():
+        with urlopen(url.replace("/?", "/api/runs?")) as response:
+            return json.load(response)[0]["status"]["state"]
+
+    assert state() == "waiting"
+    make_run(tmp_path / "runs" / "soon")
+    assert state() == "finished"
 
 
 def test_watch_prints_its_address_and_neither_requests_nor_torch_get_further(folder, spawn):

@@ -16,17 +16,22 @@ from steadyrun.store import metrics
 
 _BLOCK = 1 << 20
 _TAIL = 512  # bytes by which a block is recognised
+_FEW = 40  # so many points are drawn one by one, however close they lie
 _LARGEST = 1e300  # leaves room for sums
-_LAST_STEP = 1 << 53  # the largest that a browser counts exactly
+LAST_STEP = 1 << 53  # the largest that a browser counts exactly
 
 
 @dataclass(frozen=True)
 class StepRange:
-    """The steps to draw, and in about how many points."""
+    """The steps to draw, and in about how many points.
+
+    `bucket` is the least number of steps in a bucket, so that runs of any length are thinned alike.
+    """
 
     first: float = -math.inf
     last: float = math.inf
     points: int = 1000
+    bucket: int = 1
 
 
 class Series:
@@ -45,10 +50,14 @@ class Series:
         end = bisect_right(self.steps, window.last) + 1
         steps = np.frombuffer(self.steps, np.int64)[start:end]
         values = np.frombuffer(self.values)[start:end]
-        if len(steps) <= window.points:
+        span = int(steps[-1] - steps[0]) + 1
+        if len(steps) > window.points:
+            # Edges at multiples of a power of two stay in place as the run grows.
+            width = max(1 << math.ceil(math.log2(span / window.points)), window.bucket)
+        elif len(steps) > _FEW and len(steps) * window.bucket > span:
+            width = window.bucket
+        else:
             return {"steps": steps.tolist(), "values": values.tolist()}
-        # Edges at multiples of a power of two stay in place as the run grows.
-        width = 1 << math.ceil(math.log2((steps[-1] - steps[0] + 1) / window.points))
         edges = np.arange(steps[0] // width * width, steps[-1] + 1, width)
         starts = np.unique(np.searchsorted(steps, edges))
         ends = np.append(starts[1:], len(steps))
@@ -71,7 +80,7 @@ class Columns:
     def extend(self, rows: Iterable[metrics.Row]) -> None:
         for row in rows:
             step = row.pop("step", None)
-            if type(step) is not int or not self.step < step < _LAST_STEP:
+            if type(step) is not int or not self.step < step < LAST_STEP:
                 continue
             self.step = step
             for name, value in row.items():

@@ -1,10 +1,12 @@
 """The journal as marks on the curves: what was done to a run, and what befell it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from steadyrun.control.commands import Command, pending_commands
 from steadyrun.control.journal import TURNS, Entry
+from steadyrun.web.changes import standing_changes
 
 _MOST = 500  # of each kind, the latest
 
@@ -15,29 +17,47 @@ class Mark:
     kind: str  # change, command, restart, skip, rollback, rewind, trouble or end
     text: str
     time: str
-    undone: bool = False  # the run has gone back past it
+    undone: bool = False  # the run has gone back past it, or it was replaced or refused
+    planned: bool = False  # it takes effect when the run reaches its step
 
 
 def marks(entries: Sequence[Entry]) -> list[Mark]:
     """In the journal's order."""
-    stands = {due.command.id: due for due in pending_commands(entries)}
-    first_start = next((entry for entry in entries if entry["kind"] == "start"), None)
-    found: dict[str, list[tuple[int, Mark]]] = {}
-    back_to: list[int] = []  # where the turns after this entry went
-    for index, entry in reversed(list(enumerate(entries))):
-        if entry is not first_start and (mark := _mark(entry)):
-            mark = replace(mark, undone=any(step < mark.step for step in back_to))
-            if entry["kind"] == "command" and (due := stands.get(entry["id"])):
-                # It may have outlived a turn, or been overridden after a crash.
-                overridden = due.command.name == "set" and not due.command.values
-                mark = replace(mark, step=due.step, undone=overridden)
-            elif mark.kind == "change" and entry["origin"] != "hook":
-                mark = replace(mark, undone=True)
-            found.setdefault(mark.kind, []).append((index, mark))
-        if entry["kind"] in TURNS:
-            back_to.append(entry["to"])
+    found: dict[tuple[str, bool], list[tuple[int, Mark]]] = {}
+    for index, mark in _judged(entries):
+        found.setdefault((mark.kind, mark.undone), []).append((index, mark))
     kept = dict(pair for of_kind in found.values() for pair in of_kind[:_MOST])
     return [kept[index] for index in sorted(kept)]
+
+
+def _judged(entries: Sequence[Entry]) -> Iterator[tuple[int, Mark]]:
+    """From the last to the first, as what becomes of an entry depends on those after it."""
+    pending = {due.command.id: due for due in pending_commands(entries)}
+    changes = standing_changes(entries)
+    first_start = next((entry for entry in entries if entry["kind"] == "start"), None)
+    happened: dict[str, bool] = {}  # of each scheduled command that has had its turn
+    parting = math.inf  # the earliest step at which a later entry begins another history
+    for index, entry in reversed(list(enumerate(entries))):
+        if entry is not first_start and (mark := _mark(entry)):
+            sent = entry["kind"] == "command" and entry["origin"] != "hook"
+            if due := changes.get(index):
+                mark = replace(mark, step=due.step, text=str(due.command), planned=True)
+            elif entry.get("name") == "set":
+                mark = replace(mark, undone=True)
+            elif sent and (due := pending.get(entry["id"])):
+                mark = replace(mark, step=due.step, planned=True)
+            elif sent and (entry["lasting"] or entry["at"] is not None):
+                mark = replace(mark, undone=not happened.get(entry["id"]))
+            else:
+                mark = replace(mark, undone=parting < mark.step)
+            yield index, mark
+        if entry["kind"] in ("done", "refused"):
+            stands = entry["kind"] == "done" and entry["step"] <= parting
+            happened.setdefault(entry["command"], stands)
+        elif entry["kind"] in TURNS:
+            parting = min(parting, entry["to"])
+        elif entry.get("lasting"):  # after a kill, it may come before steps that were once made
+            parting = min(parting, entry["step"])
 
 
 def _mark(entry: Entry) -> Mark | None:

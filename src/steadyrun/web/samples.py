@@ -3,9 +3,12 @@
 import contextlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
+from steadyrun.control.journal import Entry
 from steadyrun.store import metrics
 from steadyrun.store.folder import Folder
 
@@ -20,8 +23,12 @@ class SampleFile:
     name: str
 
 
-def listing(folder: Folder, until: int) -> list[SampleFile]:
-    """Oldest first. Those after step `until` were left behind by a rewind or a crash."""
+def listing(folder: Folder, until: int, turns: Sequence[Entry]) -> list[SampleFile]:
+    """Those of the surviving history up to step `until`, oldest first.
+
+    A trainer sets samples aside when it goes back. Version 0.1.0 did not, so a file that is older
+    than one of the `turns` that went back past its step is left out too.
+    """
     found = []
     with contextlib.suppress(OSError), os.scandir(folder.path / "samples") as entries:
         for entry in entries:
@@ -29,6 +36,9 @@ def listing(folder: Folder, until: int) -> list[SampleFile]:
             # A link in a run from elsewhere must not bring a private file into a report.
             if match and int(match[1]) <= until and entry.is_file(follow_symlinks=False):
                 found.append(SampleFile(int(match[1]), entry.stat().st_mtime, entry.name))
+    for turn in turns:
+        moment = datetime.fromisoformat(turn["time"]).timestamp()
+        found = [file for file in found if file.step <= turn["to"] or file.changed >= moment]
     return sorted(found)
 
 

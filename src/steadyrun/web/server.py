@@ -4,9 +4,11 @@ import json
 import math
 import re
 import secrets
+import shlex
 import socketserver
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -16,7 +18,8 @@ from steadyrun.base import console
 from steadyrun.control.send import send
 from steadyrun.errors import BadInput, Error
 from steadyrun.web import page
-from steadyrun.web.curves import StepRange
+from steadyrun.web.comparison import compare
+from steadyrun.web.curves import LAST_STEP, StepRange
 from steadyrun.web.view import RunView
 
 # Any port, as a tunnel may change it. It is the name that gives away DNS rebinding.
@@ -24,6 +27,10 @@ _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE
 _BODY_LIMIT = 1 << 16
 _MEGABYTES = 16  # of curves read for one request, so that a long run appears as it loads
 _ANSWER_SECONDS = 300
+_WRONG_TOKEN = (
+    "This address is incomplete or out of date. "
+    "Open the one that steadyrun watch printed: it is new at each start."
+)
 
 
 class Server(socketserver.ThreadingTCPServer):
@@ -90,13 +97,15 @@ class _Handler(BaseHTTPRequestHandler):
             raise _Refused(HTTPStatus.FORBIDDEN, "Requests from other sites are refused.")
         # Not a cookie, which a browser would also hand to every other server on this machine.
         if not secrets.compare_digest(token.encode(), self.server.token.encode()):
-            raise _Refused(HTTPStatus.FORBIDDEN, "Open the address that `steadyrun watch` printed.")
+            raise _Refused(HTTPStatus.FORBIDDEN, _WRONG_TOKEN)
 
     def _answer(self, path: str, fields: dict[str, str]) -> Any:
         runs = self.server.runs
         match self.command, path:
             case "GET", "/api/runs":
                 return page.plain([run.summary(_MEGABYTES / len(runs)) for run in runs])
+            case "GET", "/api/comparison":
+                return page.plain(asdict(compare([run.conditions for run in runs])))
             case "GET", "/api/curves":
                 return self._run(fields).curves(_window(fields))
             case "GET", "/api/sample":
@@ -122,7 +131,11 @@ class _Handler(BaseHTTPRequestHandler):
             raise BadInput("Expected JSON, with its Content-Length.") from None
 
     def _reply_error(self, status: HTTPStatus, message: str) -> None:
-        self._reply_json(status, {"error": console.printable(message)})
+        message = console.printable(message)
+        if self.path.partition("?")[0] == "/":  # a person reads this one
+            self._reply(status, message.encode(), "text/plain")
+        else:
+            self._reply_json(status, {"error": message})
 
     def _reply_json(self, status: HTTPStatus, value: Any) -> None:
         self._reply(status, json.dumps(value, separators=(",", ":")).encode(), "application/json")
@@ -142,13 +155,29 @@ def _window(fields: dict[str, str]) -> StepRange:
         first = last = math.nan
     if not first <= last:
         raise BadInput("Expected first and last to be steps, in that order.")
-    return StepRange(first, last)
+    bucket = fields.get("bucket", "1")
+    if not (re.fullmatch("[0-9]{1,16}", bucket) and 1 <= int(bucket) <= LAST_STEP):
+        raise BadInput("Expected bucket to be a number of steps.")
+    return StepRange(first, last, bucket=int(bucket))
 
 
 def _send(run: RunView, body: Any) -> dict[str, Any]:
     match body:
+        case {"line": str(line)}:
+            return _send(run, {"words": _split(line), "at": body.get("at")})
         case {"words": [str(command), *words]} if all(isinstance(word, str) for word in words):
             if (at := body.get("at")) is None or type(at) is int:
                 answer = send(run.folder.name, command, *words, at=at, timeout=_ANSWER_SECONDS)
                 return {"step": answer.step, "message": answer.message}
     raise BadInput('Expected {"words": [COMMAND, WORD...], "at": STEP or null}.')
+
+
+def _split(line: str) -> list[str]:
+    """Into words, as a shell would for `steadyrun send`."""
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise BadInput(f'{error}. Quote words as in a shell: sample "It\'s late".') from None
+    if not words:
+        raise BadInput("Type a command, such as set lr=1e-4.")
+    return words

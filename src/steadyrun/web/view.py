@@ -3,23 +3,25 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from steadyrun.base import console
 from steadyrun.control.changes import SHARE, overlaid
-from steadyrun.control.commands import pending_commands
-from steadyrun.control.journal import Journal
+from steadyrun.control.journal import TURNS, Entry, Journal
 from steadyrun.control.status import Status, status
 from steadyrun.errors import BadInput, Error
 from steadyrun.store import metrics
 from steadyrun.store.catalog import CheckpointCatalog
 from steadyrun.store.folder import Folder, read_toml
-from steadyrun.web import samples
+from steadyrun.web import comparison, samples
+from steadyrun.web.changes import standing_changes
 from steadyrun.web.curves import Columns, Curves, StepRange
 from steadyrun.web.marks import Mark, marks
+
+_REPORTS = "reports.jsonl"
 
 
 class RunView:
@@ -27,11 +29,13 @@ class RunView:
 
     def __init__(self, folder: Folder, name: str) -> None:
         self.folder, self.name = folder, name
+        self.conditions: comparison.Conditions | None = None  # as of the last `summary`
         self._curves = Curves(folder.metrics)
         self._samples: list[samples.SampleFile] = []
-        self._journal: Journal | None = None
+        self._journal = Journal(folder, read=False)
         self._journal_stamp = (0, 0)
         self._marks: list[Mark] = []
+        self._awaited = not folder.holds_run
         self._lock = threading.Lock()
 
     def summary(self, megabytes: float) -> dict[str, Any]:
@@ -48,26 +52,36 @@ class RunView:
                 loaded = self._curves.refresh(megabytes)
             with _noting(problems):
                 self._read_journal()
+            step, entries = max(current.step, self._curves.columns.step), self._journal.entries
             with _noting(problems):
-                settings = self._settings(current.step)
+                settings = read_toml(self.folder.settings)
+                self.conditions = comparison.conditions(settings, entries, step)
             with _noting(problems):
                 catalog = CheckpointCatalog(self.folder)
                 problems += catalog.unreadable.values()
                 checkpoints = [{**vars(c), "size": console.size(c.size)} for c in catalog.listing()]
-            step = max(current.step, self._curves.columns.step)
-            self._samples = samples.listing(self.folder, step)
-            start = (self._journal and self._journal.last("start")) or {}
+            turns = [entry for entry in entries if entry["kind"] in TURNS]
+            self._samples = samples.listing(self.folder, step, turns)
+            start = self._journal.last("start") or {}
+            facts = {**asdict(current), "alive": current.alive}
+            if self._awaited and not entries:
+                facts |= {"state": "waiting", "message": f"No run has begun in {self.folder} yet."}
+                problems.clear()
             return {
                 "name": self.name,
-                "status": {**asdict(current), "alive": current.alive},
+                "status": facts,
                 "reach": step,
                 "loaded": loaded,
-                "version": [self._curves.version, *map(_stamp, self._report_files())],
+                "version": [
+                    self._curves.version,
+                    *map(_stamp, [self.folder.journal, *self._report_files()]),
+                ],
                 "marks": list(map(vars, self._marks)),
+                "turns": [turn["to"] for turn in turns],
                 "samples": list(map(vars, self._samples)),
                 "checkpoints": checkpoints,
                 "notes": start.get("notes", ""),
-                "settings": settings,
+                "settings": _in_force(settings, entries, step),
                 "shares": [name for name in start.get("given", ()) if name.startswith(SHARE)],
                 "environment": start.get("environment", {}),
                 "model": {k: v for k, v in start.get("model", {}).items() if k != "description"},
@@ -95,36 +109,38 @@ class RunView:
             self._journal = Journal(self.folder)
             self._marks, self._journal_stamp = marks(self._journal.entries), stamp
 
-    def _settings(self, step: int) -> dict[str, Any]:
-        """Those of the latest start, with the changes that have taken effect."""
-        settings = read_toml(self.folder.settings)
-        for due in pending_commands(self._journal.entries if self._journal else ()):
-            if due.command.name == "set" and due.step <= step:
-                settings = overlaid(settings, due.command.values)
-        return settings
-
     def _report_files(self) -> list[Path]:
         evals = self.folder.evals
-        return [evals / "reports.jsonl", *sorted(evals.glob("follow-????????.jsonl"))]
+        return [evals / _REPORTS, *sorted(evals.glob("follow-????????.jsonl"))]
 
     def _reports(self) -> Columns:
         """Scores that only report: of timed, commanded and followed evaluations."""
         by_step: dict[int, metrics.Row] = {}
         journal = self._journal
+        # After a kill, a new change may have led the run away from an evaluation on its branch.
+        undone = {mark.step: mark.undone for mark in self._marks if mark.text == "eval"}
         for path in self._report_files():
             for row in metrics.read(path):
-                if not (
-                    journal and journal.abandons(row["step"], row.get("branch", journal.branch))
-                ):
-                    by_step.setdefault(row["step"], {}).update(row)
+                step, branch = row["step"], row.get("branch", journal.branch)
+                overtaken = path.name == _REPORTS and undone.get(step) and branch == journal.branch
+                if not (overtaken or journal.abandons(step, branch)):
+                    by_step.setdefault(step, {}).update(row)
         return Columns(by_step[step] for step in sorted(by_step))
 
 
-def open_runs(runs: Sequence[str]) -> list[RunView]:
+def open_runs(folders: Iterable[Folder]) -> list[RunView]:
     """Each is named by as little of its path as tells it from the others."""
-    folders = {folder.path.resolve(): folder for folder in map(Folder.existing, runs)}
-    common = os.path.commonpath([path.parent for path in folders])
-    return [RunView(folder, str(path.relative_to(common))) for path, folder in folders.items()]
+    distinct = {folder.path.resolve(): folder for folder in folders}
+    common = os.path.commonpath([path.parent for path in distinct])
+    return [RunView(folder, str(path.relative_to(common))) for path, folder in distinct.items()]
+
+
+def _in_force(settings: dict[str, Any], entries: Sequence[Entry], step: int) -> dict[str, Any]:
+    """The `settings` of the latest start, with the changes that have taken effect by `step`."""
+    for due in standing_changes(entries).values():
+        if due.step <= step:
+            settings = overlaid(settings, due.command.values)
+    return settings
 
 
 def _stamp(path: Path) -> tuple[int, int]:

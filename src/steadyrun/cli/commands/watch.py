@@ -5,6 +5,7 @@ import contextlib
 
 from steadyrun.base import console
 from steadyrun.errors import BadInput
+from steadyrun.store.folder import Folder
 from steadyrun.web.server import Server
 from steadyrun.web.view import RunView, open_runs
 
@@ -22,10 +23,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    with _listen(open_runs(args.runs), args.port) as server:
+    with _listen(open_runs(map(_folder, args.runs)), args.port) as server:
         print(server.url, flush=True)
         console.say("Whoever has this address can steer these runs. Ctrl-C ends only the page.")
         server.serve_forever()
+
+
+def _folder(name: str) -> Folder:
+    """`train` reads its data before it makes the folder, so the run may still be on its way."""
+    folder = Folder(name)
+    unused = not (folder.path.is_file() or any(folder.path.glob("[!.]*")))
+    if folder.holds_run or not (unused or folder.lock.exists()):
+        return Folder.existing(name)
+    console.warn(f"No run has begun in {folder} yet. The page shows it when one does.")
+    return folder
 
 
 def _listen(runs: list[RunView], port: int | None) -> Server:

@@ -1,9 +1,24 @@
 // One chart: axes, lines, marks, the values under the pointer, and zooming.
 
 const MARGIN = { left: 52, right: 14, bottom: 24 };
-const LABEL = { rows: 3, height: 17, letter: 6.4, letters: 26 };
+const LABEL = { rows: 3, height: 17, letter: 6.4, widest: 200 };
 const NARROWEST = 160;
 const DOTS = 40; // a line of no more points than this shows each one
+
+const ruler = document.createElement("canvas").getContext("2d");
+ruler.font = `600 12px ${getComputedStyle(document.body).fontFamily}`;
+
+/** With its margins. All digits are drawn as wide as a zero. */
+const labelWidth = (text) => ruler.measureText(text.replace(/\d/g, "0")).width + 10;
+
+function shortened(text, room) {
+  const letters = [...text].slice(0, LABEL.widest / 4);
+  while (letters.length && labelWidth(text) > room) {
+    letters.pop();
+    text = `${letters.join("")}…`;
+  }
+  return text;
+}
 
 class Chart {
   #plot = svg("svg", { "aria-hidden": true });
@@ -122,23 +137,25 @@ class Chart {
     const drawn = new Set();
     const rows = Array.from({ length: LABEL.rows }, () => []); // the spans that labels have taken
     const label = (mark, at) => {
-      const long = mark.text.length > LABEL.letters;
-      const text = long ? `${mark.text.slice(0, LABEL.letters - 1)}…` : mark.text;
-      const width = text.length * LABEL.letter + 10;
-      const start = at + width > right ? at - width : at;
+      const [before, after] = [at - left, right - at];
+      const leftward = labelWidth(mark.text) > after && before > after;
+      const text = shortened(mark.text, Math.min(leftward ? before : after, LABEL.widest));
+      const width = labelWidth(text);
+      const start = leftward ? at - width : at;
       const row = rows.findIndex((spans) =>
         spans.every(([a, b]) => start > b || start + width < a),
       );
-      if (row < 0 || start < left - MARGIN.left) return null;
+      if (row < 0) return null;
       rows[row].push([start, start + width]);
-      const place = start < at ? { x: at - 6, "text-anchor": "end" } : { x: at + 6 };
+      const place = leftward ? { x: at - 6, "text-anchor": "end" } : { x: at + 6 };
       return svg("text", { ...place, y: top + 13 + row * LABEL.height }, text);
     };
     const [lines, labels] = [[], []];
     for (const mark of this.#view.marks) {
       const at = Math.round(x(mark.step)) + 0.5;
-      if (at < left || at > right + 1 || drawn.has(`${mark.kind} ${at}`)) continue;
-      drawn.add(`${mark.kind} ${at}`);
+      const key = `${mark.kind} ${at} ${mark.kind === "change" && mark.text}`;
+      if (at < left || at > right + 1 || drawn.has(key)) continue;
+      drawn.add(key);
       const attributes = { class: `mark ${mark.kind}` };
       const minor = mark.kind === "skip" || mark.kind === "command";
       lines.push(

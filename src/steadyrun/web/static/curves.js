@@ -1,9 +1,10 @@
 // Which series share a chart, and how each is drawn.
 
 const DASHES = [null, "6 4", "2 3", "10 3 2 3"];
+const POINTS = 1000; // of a line, at most; the server makes buckets of more
 const LAST_CHARTS = /_per_s$|^examples$|^seconds per step$/;
 const NOISELESS = /^lr$|(^|\/)(examples|share)$/;
-// Where labels compete for room, the earlier kind wins.
+// Where labels compete for room, the earlier kind wins, and then the later mark.
 const MARK_ORDER = [
   "change",
   "rollback",
@@ -18,16 +19,30 @@ const MARK_ORDER = [
 /** `loss`, `val/loss` and `task/a/loss` belong together. */
 const chartOf = (name) => (name.startsWith("time/") ? "seconds per step" : name.split("/").pop());
 
-/** A moving average, corrected for its start. */
-function smoothed(values, weight) {
+const spacing = ({ steps }) => (steps.at(-1) - steps[0]) / Math.max(steps.length - 1, 1);
+
+/**
+ * A moving average that looks back about `memory` steps, corrected for its start. It is taken over
+ * the line between the points, so it lags by as much however often the run logged.
+ */
+function smoothed({ steps, values }, memory) {
   let [sum, total] = [0, 0];
-  return values.map((value) => (sum = sum * weight + value) / (total = total * weight + 1));
+  return values.map((value, i) => {
+    if (!i) return value;
+    const gap = (steps[i] - steps[i - 1]) / memory;
+    const kept = Math.exp(-gap);
+    const mean = (1 - kept) / gap; // of the weight between the two points
+    sum = sum * kept + values[i - 1] * (mean - kept) + value * (1 - mean);
+    total = total * kept + 1 - kept;
+    return sum / total;
+  });
 }
 
-function marksOf({ marks, status: { best } }) {
+function marksOf({ marks, reach, status: { best } }) {
   const crown = best ? [{ step: best.step, kind: "best", text: `best ${number(best.score)}` }] : [];
   return [...marks, ...crown]
-    .filter((mark) => !mark.undone && MARK_ORDER.includes(mark.kind))
+    .filter((mark) => !mark.undone && mark.step <= reach && MARK_ORDER.includes(mark.kind))
+    .reverse()
     .sort((a, b) => MARK_ORDER.indexOf(a.kind) - MARK_ORDER.indexOf(b.kind));
 }
 
@@ -47,16 +62,21 @@ class Curves {
 
   update(runs, chosen) {
     [this.#runs, this.#chosen] = [runs, chosen];
+    this.#zoom = this.#within(this.#zoom); // a rewind may have taken its steps away
     // One at a time, so that a slow answer cannot replace a newer one.
     const work = () => this.#fetch().then(() => this.#draw());
     return (this.#queue = this.#queue.then(work, work));
   }
 
   async #fetch() {
+    const { first, last } = this.#zoom ?? this.#everything;
+    // The same buckets for all, or a short run would look noisier than a long one.
+    const bucket = 2 ** Math.max(Math.ceil(Math.log2((last - first) / POINTS)), 0);
+    const range = { ...this.#zoom, bucket: this.#runs.length > 1 ? bucket : 1 };
     for (const [index, run] of this.#runs.entries()) {
-      const key = JSON.stringify([run.version, this.#zoom]);
+      const key = JSON.stringify([run.version, range]);
       if (this.#fetched[index]?.key === key) continue;
-      this.#fetched[index] = { key, series: await source.curves(index, this.#zoom) };
+      this.#fetched[index] = { key, series: await source.curves(index, range) };
     }
   }
 
@@ -64,11 +84,17 @@ class Curves {
     return { first: 0, last: Math.max(1, ...this.#runs.map((run) => run.reach)) };
   }
 
-  #setZoom(range) {
+  /** The part of `range` that the runs have reached, or null if that is none or all of their steps. */
+  #within(range) {
     const end = this.#everything.last;
-    const first = range && clamp(Math.floor(range.first), 0, end - 1);
-    const last = range && clamp(Math.ceil(range.last), first + 1, end);
-    this.#zoom = range && last - first < end ? { first, last } : null;
+    if (!range || range.first >= end) return null;
+    const first = Math.max(Math.floor(range.first), 0);
+    const last = clamp(Math.ceil(range.last), first + 1, end);
+    return last - first < end ? { first, last } : null;
+  }
+
+  #setZoom(range) {
+    this.#zoom = this.#within(range);
     this.#draw(); // at once, with the points at hand
     this.update(this.#runs, this.#chosen).catch(showConnection);
   }
@@ -108,7 +134,11 @@ class Curves {
         line.label = parts.filter(Boolean).join(" · ");
         line.look = colour(several ? line.run : place);
         line.dashes = several ? DASHES[place % DASHES.length] : null;
-        line.smooth = weight && line.noisy ? smoothed(line.values, weight) : null;
+        // One metric is smoothed alike in all runs, or the lag would favour one of them.
+        const peers = lines.filter((peer) => peer.name === line.name && !peer.loose);
+        const memory = (Math.max(...peers.map(spacing)) * weight) / (1 - weight);
+        const noisy = !line.loose && peers.some((peer) => peer.noisy);
+        line.smooth = noisy && memory ? smoothed(line, memory) : null;
         line.best = status.best?.metric === line.name && !line.reported ? status.best : null;
       }
     }

@@ -24,12 +24,7 @@ function runFacts({ step, steps, loss, lr, seconds_left: left, alive, best, save
 function showRuns(runs, chosen, choose) {
   const several = runs.length > 1;
   const card = ({ name }, index) => {
-    const radio = {
-      type: "radio",
-      name: "run",
-      checked: index === chosen,
-      onchange: () => choose(index),
-    };
+    const radio = { type: "radio", name: "run", onchange: () => choose(index) };
     const title = several ? html("label", {}, html("input", radio), name) : name;
     return html(
       "article",
@@ -47,6 +42,7 @@ function showRuns(runs, chosen, choose) {
   );
   runs.forEach(({ status, problems, loaded }, index) => {
     const part = (selector) => $("#runs").children[index].querySelector(selector);
+    if (several) part("input").checked = index === chosen;
     part("span").className = `state ${status.state}`;
     show(part("span"), status.state, () => [status.state]);
     show(part("dl"), [status, Math.floor(source.now())], () => runFacts(status));
@@ -54,6 +50,7 @@ function showRuns(runs, chosen, choose) {
     const remarks = [
       status.message,
       status.state === "dead" && "Its process ended without a word. Start it again to go on.",
+      status.state === "unknown" && "The page has lost touch with it. This is what it last heard.",
       status.pending.length && `Pending: ${status.pending.join("; ")}`,
       loaded < 1 && `Reading the curves: ${Math.floor(loaded * 100)}%`,
       ...problems,
@@ -62,23 +59,61 @@ function showRuns(runs, chosen, choose) {
   });
 }
 
+function showComparison(runs, { differences, warnings }) {
+  const bests = runs.map(({ status: { best } }) => best);
+  const names = Object.keys(differences);
+  const row = ({ name }, index) => {
+    const best = bests[index];
+    return html(
+      "tr",
+      {},
+      html("th", { scope: "row" }, html("i", { class: `dot ${colour(index)}` }), name),
+      html(
+        "td",
+        {},
+        html("b", {}, number(best?.score)),
+        best && html("small", {}, ` ${best.metric} at ${whole(best.step)}`),
+      ),
+      names.map((setting) => html("td", {}, differences[setting][index])),
+    );
+  };
+  $("#comparison").hidden = false;
+  show($("#comparison table"), [bests, differences], () => [
+    html(
+      "tr",
+      {},
+      ["Run", "Best", ...names].map((name) => html("th", { scope: "col" }, name)),
+    ),
+    ...runs.map(row),
+  ]);
+  const remarks = names.length ? warnings : ["Their recorded settings are the same.", ...warnings];
+  show($("#comparison ul"), remarks, () => remarks.map((remark) => html("li", {}, remark)));
+}
+
 function showList(list, items, none, build) {
   show(list, items, () =>
     items.length ? items.map(build).reverse() : [html("li", { class: "empty" }, none)],
   );
 }
 
-function showHistory({ marks }) {
-  const ordered = [...marks].sort((a, b) => a.step - b.step);
-  showList($("#history"), ordered, "No commands or restarts so far.", (mark) =>
+function showHistory({ marks, reach }) {
+  const rows = marks
+    .map((mark) => ({ ...mark, scheduled: mark.planned && mark.step > reach }))
+    .sort((a, b) => a.step - b.step);
+  const item = ({ step, kind, text, time, undone, scheduled }) =>
     html(
       "li",
-      { title: new Date(mark.time).toLocaleString() },
-      html("b", {}, whole(mark.step)),
-      html("i", { class: `dot ${mark.kind}` }),
-      html(mark.undone ? "del" : "span", {}, mark.text),
-    ),
-  );
+      { title: new Date(time).toLocaleString(), class: scheduled && "scheduled" },
+      html("b", {}, whole(step)),
+      html("i", { class: `dot ${kind}` }),
+      html(undone ? "del" : "span", {}, text),
+      scheduled && html("span", { class: "state" }, "scheduled"),
+    );
+  const [standing, undone] = [false, true].map((wanted) => rows.filter((r) => r.undone === wanted));
+  showList($("#history"), standing, "No commands or restarts so far.", item);
+  showList($("#undone ol"), undone, "", item);
+  $("#undone").hidden = !undone.length;
+  $("#undone summary").textContent = `${whole(undone.length)} undone or replaced`;
 }
 
 function showCheckpoints({ checkpoints, status }, rewind) {
@@ -103,7 +138,7 @@ function showCheckpoints({ checkpoints, status }, rewind) {
   );
 }
 
-function showSettings({ notes, settings, model, environment }) {
+function showSettings({ notes, settings, model, environment, status: { variables } }) {
   const spelled = (value) => (typeof value === "string" ? value : JSON.stringify(value));
   const pairs = (list, values) =>
     show(list, values, () =>
@@ -113,6 +148,8 @@ function showSettings({ notes, settings, model, environment }) {
     );
   pairs($("#settings"), { ...settings, notes: null });
   pairs($("#environment"), { ...model, ...environment });
+  pairs($("#variables dl"), variables ?? {});
+  $("#variables").hidden = !Object.keys(variables ?? {}).length;
   $("#notes").hidden = !notes;
   show($("#notes p"), notes, () => [notes]);
 }
@@ -131,7 +168,12 @@ class Samples {
   }
 
   async update(files, run) {
-    [this.#files, this.#run] = [files, run];
+    if (run !== this.#run) {
+      this.#pinned = null;
+      $("#sample-step").textContent = "";
+      show($("#sample-texts"), null, () => []);
+    }
+    [this.#files, this.#run, this.#wanted] = [files, run, ""];
     $("#samples").hidden = !files.length;
     if (!files.length) return;
     const file = files.find(({ name }) => name === this.#pinned) ?? files.at(-1);
@@ -142,16 +184,28 @@ class Samples {
     const records = await source.sample(run, file.name);
     if (wanted !== this.#wanted) return;
     $("#sample-step").textContent = `step ${whole(file.step)}`;
-    show($("#sample-texts"), wanted, () =>
-      records.flatMap(({ prompt, text, copied }) => [
-        html("p", { class: "text sample", tabindex: 0 }, html("b", {}, prompt), String(text)),
-        copied?.tokens > 0 &&
-          html(
-            "p",
-            { class: "muted copied", title: copied.text },
-            `Longest span copied from the training text: ${copied.tokens} token${copied.tokens > 1 ? "s" : ""}`,
-          ),
-      ]),
-    );
+    show($("#sample-texts"), wanted, () => records.flatMap(sampleParts));
   }
+}
+
+function sampleParts({ prompt, question, text, wanted, copied }) {
+  const turn = (name, words) =>
+    present(words) ? [html("dt", {}, name), html("dd", { class: "text" }, String(words))] : [];
+  return [
+    present(question)
+      ? html(
+          "dl",
+          { class: "sample", tabindex: 0 },
+          turn("Question", question),
+          turn("Answer", text),
+          turn("Wanted", wanted),
+        )
+      : html("p", { class: "text sample", tabindex: 0 }, html("b", {}, prompt), String(text)),
+    copied?.tokens > 0 &&
+      html(
+        "p",
+        { class: "muted copied", title: copied.text },
+        `Longest span copied from the training text: ${copied.tokens} token${copied.tokens > 1 ? "s" : ""}`,
+      ),
+  ];
 }
