@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import steadyrun as sr
+from steadyrun.restore import warm_start
 from steadyrun.runtime.torch_private import local
 from tests import support, toy
 from tests.ranks import sentences
@@ -75,7 +76,7 @@ def test_replicated_state_is_written_once(tmp_path, ranks):
 
 
 def warm_started(folder, source, mode):
-    with mock.patch("steadyrun.restore.warm_start.apply", wraps=sr.run.warm_start.apply) as apply:
+    with mock.patch("steadyrun.restore.warm_start.apply", wraps=warm_start.apply) as apply:
         weights = sentences.train(folder, init_from=source, parallel=mode, steps=0)
     return apply.call_count, weights["head.weight"].tolist()
 
