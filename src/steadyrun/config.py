@@ -95,12 +95,14 @@ class Config(Settings):
     # Machine
     device: str = setting("auto", "auto, cpu, cuda, cuda:N, mps or xla")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "fp32", "type of the forward pass; auto is bf16 on a GPU that has it"
+        "fp32", "type of the forward pass; auto is bf16 on a GPU that has it, else its fp16"
     )
     compile: bool = setting(False, "compile the loss with torch.compile")
     deterministic: bool = setting(True, "on CUDA, use only kernels that repeat their bits")
     threads: int | None = setting(None, "CPU threads per process", least=1, most=1024)
-    parallel: Literal["ddp", "fsdp", "local"] = setting("ddp", "how processes share the work")
+    parallel: Literal["ddp", "ordered", "fsdp", "local"] = setting(
+        "ddp", "how processes share the work; ordered gives the same bits on any number"
+    )
     sync_every: int = setting(16, "steps between averagings with --parallel local", least=1)
     debug: Literal["never", "start", "interrupt"] = setting(
         "never", "enter the debugger before the first step, or on Ctrl-C"

@@ -1,11 +1,12 @@
 """Messages and progress on standard error. Users' text is never markup or a control sequence."""
 
 import contextlib
-import os
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+
+from steadyrun.base import launcher
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_LINE_SECONDS = 10.0
@@ -96,4 +97,4 @@ def size(count: float) -> str:
 
 
 def _is_first() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return launcher.place().rank == 0

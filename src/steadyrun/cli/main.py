@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import steadyrun
-from steadyrun.base import console, heartbeat
+from steadyrun.base import console, heartbeat, launcher
 from steadyrun.cli import flags, process
 from steadyrun.errors import BadInput, Damaged, Diverged, Error, unknown
 
@@ -50,6 +50,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it asks for a save, and must never kill
     process.quieten_libraries()
+    process.fix_cublas_workspace()
     status = run_command(sys.argv[1:])
     if status == 128 + signal.SIGINT:
         os._exit(status)  # a second Ctrl-C leaves at once, whatever other threads are doing
@@ -63,7 +64,7 @@ def run_command(words: Sequence[str]) -> int:
         sys.stdout.flush()
     except Error as error:
         # Bad input is the same on one machine, and divergence on all: one process says it.
-        first_here = os.environ.get("LOCAL_RANK", "0") == "0"
+        first_here = launcher.place().local_rank == 0
         any_rank = first_here if isinstance(error, BadInput) else not isinstance(error, Diverged)
         console.say(f"error: {error}", any_rank=any_rank)
         if isinstance(error, Diverged | Damaged) and heartbeat.attach():

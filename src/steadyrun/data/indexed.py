@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.resource_tracker
 import signal
 import warnings
 from collections.abc import Callable, Iterator
@@ -193,6 +194,8 @@ class _Pool:
 def _deaf_children() -> Iterator[None]:
     """Workers inherit blocked signals, so one sent to the whole group lets the step finish."""
     blocked = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP}
+    if multiprocessing.get_start_method() != "fork":
+        multiprocessing.resource_tracker.ensure_running()  # its start unblocks SIGINT and SIGTERM
     before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
         yield

@@ -94,7 +94,7 @@ def _write_graph(run: Run, module: torch.nn.Module, args: tuple[Any, ...]) -> No
 
     # A copy, with generators of its own: this is in the middle of a forward pass that counts.
     with (
-        borrowed_generators(),
+        borrowed_generators(run.device),
         warnings.catch_warnings(action="ignore"),
         contextlib.closing(SummaryWriter(run.folder / "tensorboard" / "graph")) as writer,
     ):

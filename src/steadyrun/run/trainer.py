@@ -78,6 +78,7 @@ class Trainer:
 
     def fit(self) -> Ending:
         session = self.session
+        session.world.check_one_run(str(self.setup.folder.path))
         with session.locked(), contextlib.closing(self.feed):
             with session.starting():
                 self._start()

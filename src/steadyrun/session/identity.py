@@ -105,7 +105,7 @@ def environment(config: Config, world: World, about: About) -> dict[str, Any]:
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
         "processes": world.size,
-        "parallel": config.parallel if world.size > 1 else "none",
+        "parallel": config.parallel if world.size > 1 or config.parallel == "ordered" else "none",
         "micro-batch size": micro_batch_size(config, world.size),
         "precision": config.precision,
         "compile": config.compile,
@@ -116,6 +116,8 @@ def environment(config: Config, world: World, about: About) -> dict[str, Any]:
 
 def warn_of_rounding(previous: Entry, now: Mapping[str, Any]) -> None:
     was = previous["environment"]
+    if was.get("parallel") == now.get("parallel") == "ordered":
+        was = was | {"processes": now["processes"]}
     if changed := [f"{k} from {was[k]} to {v}" for k, v in now.items() if was.get(k, v) != v]:
         console.warn(
             f"Changed since the last start: {'; '.join(changed)}. The run goes on with the same "

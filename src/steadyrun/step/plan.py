@@ -11,6 +11,7 @@ from steadyrun.errors import BadInput, unknown
 from steadyrun.step.progress import Progress
 
 FUNCTION = "function"  # recorded in place of a schedule or share that only the script has
+_ORDERED_PARTS = 8  # micro-batches in a batch, where they must not depend on the number of ranks
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ class Plan:
 
 def micro_batch_size(config: Config, ranks: int, batch_size: int | None = None) -> int:
     batch_size = batch_size or config.batch_size or 1
+    if config.parallel == "ordered":
+        ranks = _ORDERED_PARTS
     return min(config.micro_batch_size or math.ceil(batch_size / ranks), batch_size)
 
 

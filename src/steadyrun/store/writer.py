@@ -149,8 +149,10 @@ class Writer:
 
     def _await_list(self, path: Path) -> Manifest:
         while not self._abandoned.wait(_POLL_SECONDS):
-            with contextlib.suppress(Damaged):
-                return Manifest.read(path)
+            # NFS remembers for up to a minute that a name was missing, but a listing is fresh.
+            with contextlib.suppress(Damaged, OSError):
+                if path in path.parent.iterdir():
+                    return Manifest.read(path)
         raise InterruptedError
 
     def _commit(self, save: Save, lists: list[Manifest], catalog: CheckpointCatalog) -> None:

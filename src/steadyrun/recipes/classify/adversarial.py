@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from steadyrun.recipes.classify.batches import NO_LABEL, Batch, classify, embed
+from steadyrun.runtime.devices import borrowed_generators
 
 _XI = 0.1  # length of the power iteration's probe
 
@@ -25,11 +26,10 @@ class Objective:
         embedded = embed(model, batch).requires_grad_()  # even if the table is frozen
         # Drawn first, so that all passes start from one state of the generator.
         noise = torch.randn_like(embedded) if {"random", "vat"} & {*methods} else torch.empty(0)
-        devices = [embedded.device] if embedded.is_cuda else []
 
         def logits(shift: Tensor | None = None) -> Tensor:
             # Every pass draws the same dropout, which would otherwise drown the small probe.
-            with torch.random.fork_rng(devices):
+            with borrowed_generators(embedded.device):
                 inputs = embedded if shift is None else embedded + shift.to(embedded.dtype)
                 return classify(model, inputs, batch.mask, self.group)
 

@@ -1,7 +1,6 @@
 """The settings of a start: what is given now, else what the run recorded, else a default."""
 
 import glob
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import steadyrun as sr
-from steadyrun.base import console, settings
+from steadyrun.base import console, launcher, settings
 from steadyrun.base.files import expanded
 from steadyrun.base.intervals import Interval, seconds
 from steadyrun.base.settings import Settings, setting
@@ -119,7 +118,7 @@ def resolve(
     """
     given = settings.parse(declared(recipe), given)
     folder.check_usable()
-    if os.environ.get("RANK", "0") == "0" and not dry_run and lock.is_held(folder):
+    if launcher.place().rank == 0 and not dry_run and lock.is_held(folder):
         raise lock.in_use(folder)
     choices = merge(recipe, _binding(folder, data, given), given, data)
     if (mirror := choices.values.get("mirror")) and not dry_run:
@@ -176,7 +175,9 @@ def _binding(
     before = recorded(folder) if data is None or recovery.has_begun(folder) else {}
     if before and (start := Journal(folder).last("start")):
         nproc = given.get("nproc", before.get("nproc", 1))
-        if start["environment"]["processes"] != int(os.environ.get("WORLD_SIZE", nproc)):
+        processes = launcher.place().size if launcher.is_launched() else nproc
+        is_ordered = given.get("parallel", before.get("parallel")) == "ordered"
+        if start["environment"]["processes"] != processes and not is_ordered:
             before.pop("threads", None)  # the cores are shared out anew
     return before
 
