@@ -58,9 +58,10 @@ class _Lock:
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(folder.lock.stat(), self._file):
                     return
+            is_there = folder.lock.exists()  # asked first, as the drive may come back meanwhile
             if self._is_ours() and self._take():
                 return
-            if folder.lock.exists() or os.fstat(self._fd).st_nlink == 0:
+            if is_there or os.fstat(self._fd).st_nlink == 0:
                 raise files.Lost(
                     f"{folder} was deleted or replaced while this trainer ran in it. "
                     "It stops here, and writes nothing more there."
