@@ -1,24 +1,25 @@
-"""Train on two torchrun agents in two network namespaces; kill one, bring it back, compare.
+"""Train on two torchrun agents with --parallel ordered, and kill one for good.
 
-Needs Linux, root and iproute2. The namespaces are joined only to each other, and are removed
-afterwards. From the project's folder:
+The other finishes alone, and must end as one undisturbed process does. From the project's folder:
 
-    sudo .venv/bin/python -m scripts.two_hosts
+    .venv/bin/python -m scripts.two_hosts
 """
 
+import argparse
 import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests import support
+from tests import support, toy
 from tests.ranks import hosts
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]
 LINK = "wire"
-PORT = 29400
+SETTINGS = {"parallel": "ordered", "steps": "forever"}
 
 
 def ip(command: str) -> None:
@@ -41,28 +42,38 @@ def two_namespaces() -> Iterator[list[str]]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--namespaces",
+        action="store_true",
+        help="give each agent a network of its own; needs Linux, root and iproute2",
+    )
+    apart, port = parser.parse_args().namespaces, hosts.free_port()
+    addresses = ADDRESSES if apart else ["127.0.0.1"] * 2
+    link = LINK if apart else "lo" if sys.platform == "linux" else "lo0"
     with contextlib.ExitStack() as undo:
         place = Path(undo.enter_context(tempfile.TemporaryDirectory()))
-        names = undo.enter_context(two_namespaces())
+        names = undo.enter_context(two_namespaces()) if apart else []
+        shaken, calm = place / "shaken", place / "calm"
 
-        def start(number: int, run: Path) -> support.Process:
+        def start(number: int) -> support.Process:
             # Python enters the namespace by becoming `ip`, which becomes Python again.
             enter = "import os, sys; os.execvp('ip', ['ip', 'netns', 'exec', sys.argv[1], "
             enter += "sys.executable, *sys.argv[2:]])"
+            words = hosts.agent(shaken, number, addresses, port, "1:2", **SETTINGS)
             agent = support.Process(
-                ["-c", enter, names[number], *hosts.agent(run, number, ADDRESSES, PORT)],
-                Path(tempfile.mkdtemp(dir=place)) / "output.txt",
-                env={"GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1", **hosts.VARIABLES},
+                ["-c", enter, names[number], *words] if apart else words,
+                place / f"output-{number}.txt",
+                env={"GLOO_SOCKET_IFNAME": link, **hosts.VARIABLES},
             )
             undo.callback(hosts.power_off, agent)
             return agent
 
-        calm, shaken = place / "calm", place / "shaken"
-        for agent in [start(0, calm), start(1, calm)]:
-            agent.finish()
-        step = hosts.lose_one_and_bring_it_back(lambda number: start(number, shaken), shaken)
+        hosts.lose_one_for_good(start(0), start(1), shaken)
+        toy.run(shaken, evals=toy.val(), quiet=True, **hosts.SETTINGS | SETTINGS).replay(calm)
         support.assert_identical(shaken, calm)
-        print(f"Lost a host, resumed from step {step}, and ended identical.")
+        step = support.journal(shaken, "start")[-1]["step"]
+        print(f"Lost a host, went on alone from step {step}, and ended as one process does.")
 
 
 if __name__ == "__main__":

@@ -5,11 +5,13 @@ import signal
 import socket
 import subprocess
 
+import steadyrun as sr
 from tests import support, toy
 
 SETTINGS = {"steps": 60, "micro_batch_size": 3, "save_every": 5, "eval_every": 10, "ema": 0.9}
 # Else the agent that lives never tells one that comes back where the workers meet.
 VARIABLES = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+IMPATIENT = "keep_alive_interval=2,keep_alive_max_attempt=5,last_call_timeout=3"
 
 
 def free_port():
@@ -18,19 +20,25 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def agent(folder, number, addresses, port):
+def agent(folder, number, addresses, port, nodes="2", **settings):
     """Arguments for Python. Agent 0 keeps the store, so it is the one that must live."""
     return (
-        *("-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3"),
+        *(
+            "-m",
+            "torch.distributed.run",
+            f"--nnodes={nodes}",
+            "--nproc-per-node=1",
+            "--max-restarts=3",
+        ),
         *("--rdzv-backend=c10d", f"--rdzv-endpoint={addresses[0]}:{port}", "--rdzv-id=toy"),
-        f"--rdzv-conf=is_host={int(number == 0)},keep_alive_interval=2,keep_alive_max_attempt=5",
+        f"--rdzv-conf=is_host={int(number == 0)},{IMPATIENT}",
         f"--local-addr={addresses[number]}",
-        *script(folder),
+        *script(folder, **settings),
     )
 
 
-def script(folder):
-    return toy.command(folder, val=True, delay=0.05, **SETTINGS)
+def script(folder, **settings):
+    return toy.command(folder, val=True, delay=0.05, **SETTINGS | settings)
 
 
 def children(pid):
@@ -45,6 +53,24 @@ def power_off(process):
     process.kill_group()
     for worker in workers:
         os.kill(worker, signal.SIGKILL)
+
+
+def lose_one_for_good(first, second, folder):
+    """Kill the second agent of an endless run, and have the first finish it alone."""
+
+    def trains_on(processes):
+        starts = support.journal(folder, "start")
+        if not starts or starts[-1]["environment"]["processes"] != processes:
+            return False
+        return any(row["step"] > starts[-1]["step"] + 12 for row in support.rows(folder))
+
+    first.until(lambda: trains_on(2))
+    sr.send(folder, "set", lr=0.003)
+    power_off(second)
+    first.until(lambda: trains_on(1))
+    sr.send(folder, "set", steps=sr.send(folder, "pause").step + 3)
+    sr.send(folder, "continue")
+    first.finish()
 
 
 def lose_one_and_bring_it_back(start, folder):

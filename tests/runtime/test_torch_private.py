@@ -107,3 +107,26 @@ def test_int8_embedding_bag():
     packed = torch.ops.quantized.embedding_bag_byte_prepack(table)
     summed = private.int8_embedding_bag()(packed, torch.arange(3), torch.tensor([0]))
     torch.testing.assert_close(summed[0], table.sum(0), atol=0.02, rtol=0)
+
+
+def test_deterministic_compiler():
+    from torch._inductor import config
+
+    assert private.has_loaded_compiler()
+    if not hasattr(config, "deterministic"):
+        pytest.skip("the compiler has this switch since torch 2.10")
+    with private.deterministic_compiler():
+        assert config.deterministic
+    assert not config.deterministic
+
+
+def test_abort_process_groups():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    private.abort_process_groups()
+    assert not dist.is_initialized()
+
+
+def test_version():
+    before = private.version(tensor := torch.zeros(2))
+    tensor.detach().add_(1)
+    assert private.version(tensor) > before

@@ -21,6 +21,7 @@ MEETING_PLACE = "STEADYRUN_MEETING_PLACE"  # where its workers find each other, 
 DUMP_SIGNAL = signal.SIGUSR2  # prints every thread's stack, even while Python is stuck
 REST = b"z"  # silence from here on is no hang
 FINAL = 3  # a worker's status for a failure that another try would meet again; shown as 1
+AGAIN = 4  # and for one that it has mended, so that all ranks should start again
 
 _PR_SET_PDEATHSIG = 1
 # The others, which write the status or the mirror, go on while training is stuck.

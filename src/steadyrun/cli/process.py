@@ -28,6 +28,11 @@ def fill_closed_streams() -> None:
     sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
 
 
+def fix_cublas_workspace() -> None:
+    """cuBLAS repeats its bits only with a fixed workspace. torch 2.9 looks for one only once."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
 def quieten_libraries() -> None:
     """Before they are imported. Their advice is for programmers, not for users of a command."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

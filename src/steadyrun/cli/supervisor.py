@@ -15,17 +15,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from steadyrun.base import console, heartbeat, intervals
-from steadyrun.base.heartbeat import FINAL
+from steadyrun.base.heartbeat import AGAIN, FINAL
 from steadyrun.control.signals import handled
+from steadyrun.errors import Interrupted
 from steadyrun.recipes.launch.choices import Launch
 
 SINCE = "STEADYRUN_SINCE"  # when this start began, so that a restart does not renew --max-time
 
 _PROGRAM = (sys.executable, "-P", "-m", "steadyrun")  # -P: import nothing from the user's folder
 _AGREED = (0, FINAL, 75, 129, 130, 143)  # once training has begun, all ranks end in these together
-_BAD_INPUT = 2
+_BAD_INPUT, _OUT_OF_TIME = 2, 75
 _STRAGGLER_SECONDS = 10.0  # after one worker has failed, for the others to say why and leave
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
@@ -65,11 +67,36 @@ class _Worker:
         self.line.close()
 
 
+@contextlib.contextmanager
+def one_time_limit() -> Iterator[float]:
+    """Gives the time from which --max-time counts: that of the launcher's first attempt.
+
+    torchrun takes a stop for a failure and starts its workers again. They then leave at once.
+    """
+    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        yield float(os.environ.get(SINCE, 0)) or time.time()
+        return
+    logs = Path(error_file).parents[2]  # of this torchrun, above those of each attempt and rank
+    began, ended = logs / "steadyrun-began", logs / "steadyrun-out-of-time"
+    if ended.exists():
+        raise Interrupted(_OUT_OF_TIME)
+    if not began.exists():
+        began.touch()
+    try:
+        yield began.stat().st_mtime
+    except Interrupted as stop:
+        if stop.code == _OUT_OF_TIME:
+            ended.touch()
+        raise
+
+
 def supervise(words: Sequence[str], launch: Launch, since: float) -> int:
     with _caught() as signals:
         for restarts_left in reversed(range(launch.restarts + 1)):
-            with _started([*_PROGRAM, *words], launch.nproc, since) as workers:
-                status = _wait(workers, launch, signals)
+            status = AGAIN
+            while status == AGAIN:
+                with _started([*_PROGRAM, *words], launch.nproc, since) as workers:
+                    status = _wait(workers, launch, signals)
             if status in (*_AGREED, _BAD_INPUT):
                 return 1 if status == FINAL else status
             if stop := next((number for number in signals if number != signal.SIGUSR1), None):
@@ -115,7 +142,8 @@ def _wait(workers: list[_Worker], launch: Launch, signals: list[int]) -> int:
         if any(worker.left_the_others for worker in workers):
             deadline = min(deadline, now + _STRAGGLER_SECONDS)
         if None not in statuses or now > deadline:
-            return next((status for status in statuses if status in (_BAD_INPUT, FINAL)), failure)
+            telling = (status for status in statuses if status in (_BAD_INPUT, FINAL, AGAIN))
+            return next(telling, failure)
         watched = any(worker.began and not worker.resting for worker in workers)
         if watched and not failure and now - heard > limit:
             _show_stacks(workers, limit)

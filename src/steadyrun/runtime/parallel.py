@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from steadyrun.base import files
 from steadyrun.config import Config
 from steadyrun.errors import BadInput
-from steadyrun.runtime import torch_private
+from steadyrun.runtime import out_of_memory, torch_private
+from steadyrun.runtime.ordered_sum import OrderedSum
 from steadyrun.runtime.tensors import raw_bytes
 from steadyrun.runtime.world import World
 
@@ -24,10 +25,11 @@ _BUCKET_BYTES = 1 << 25
 
 
 def distribute(model: nn.Module, config: Config, world: World) -> "Parallel":
-    if world.size == 1:
-        return Parallel(_moved(model, world.device), world)
-    kind = {"ddp": Replicated, "fsdp": Sharded, "local": Local}[config.parallel]
-    return kind(model, world)
+    with out_of_memory.during("weights", world.device):
+        if world.size == 1 and (config.parallel != "ordered" or world.device.type == "xla"):
+            return Parallel(_moved(model, world.device), world)
+        kinds = {"ddp": Replicated, "ordered": Ordered, "fsdp": Sharded, "local": Local}
+        return kinds[config.parallel](model, world)
 
 
 def saved_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -177,6 +179,20 @@ class Replicated(Parallel):
             gradient_as_bucket_view=True,
             init_sync=False,
         )
+
+
+class Ordered(Parallel):
+    """Every rank holds everything, and the gradients are added in one order on any number."""
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        super().__init__(model.to(world.device), world)
+        if world.size > 1:
+            self._copy_from_chief()
+        self._parameters, self._tables = list(model.parameters()), set(sparse_tables(model))
+
+    def new_sum(self) -> OrderedSum:
+        trained = [parameter for parameter in self._parameters if parameter.requires_grad]
+        return OrderedSum(trained, self._tables, self.world)
 
 
 class Sharded(Parallel):

@@ -1,6 +1,7 @@
 """Every private name of torch that steadyrun uses. Each has a test that fails if torch moves it."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,29 @@ def deterministic(*, warn_only: bool) -> Iterator[None]:
     finally:
         torch._C._set_deterministic_fill_uninitialized_memory(fill)
         torch._C._set_deterministic_algorithms(False)
+
+
+def has_loaded_compiler() -> bool:
+    return "torch._inductor.config" in sys.modules
+
+
+def deterministic_compiler() -> contextlib.AbstractContextManager[Any]:
+    """The compiler's own switch, which keeps it from choosing among kernels by timing them."""
+    from torch._inductor import config
+
+    switches = {"deterministic": True} if hasattr(config, "deterministic") else {}  # since 2.10
+    patch: contextlib.AbstractContextManager[Any] = config.patch(switches)
+    return patch
+
+
+def abort_process_groups() -> None:
+    """End them without waiting for the other ranks."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def version(tensor: Tensor) -> int:
+    """Grows with most changes in place, though not with those through `.data`."""
+    return tensor._version
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 import atexit
 import datetime
 import functools
-import os
 import pickle
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,8 +16,9 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from steadyrun.base import heartbeat
-from steadyrun.errors import Error
+from steadyrun.base import launcher
+from steadyrun.errors import BadInput, Error
+from steadyrun.runtime import torch_private
 from steadyrun.runtime.devices import pick_device
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ T = TypeVar("T")
 _PATIENCE = datetime.timedelta(days=20)
 _FRAME = 512
 _HEADER = 8
+
+_out_of_step = False  # this rank has failed, and the others may be waiting in a collective
 
 
 class PeerLost(Error):
@@ -42,11 +45,11 @@ class World:
 
     @classmethod
     def join(cls, device_name: str) -> "World":
-        """Meet the other processes that torchrun started, if there are any."""
+        """Meet the other processes that a launcher started, if there are any."""
         device = pick_device(device_name)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        if launcher.place().size > 1 and not dist.is_initialized():
             _start_process_group(device)
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return cls(device)
@@ -73,6 +76,19 @@ class World:
     def alone(self) -> "World":
         """For a rank that has failed: the others are elsewhere, so it agrees only with itself."""
         return replace(self, group=None)
+
+    def note_failure(self) -> None:
+        """This rank has left the others, so its exit must not wait for them."""
+        global _out_of_step
+        _out_of_step = True
+
+    def check_one_run(self, folder: str) -> None:
+        """srun is also used to start unrelated runs side by side."""
+        if launcher.place().by_srun and len(folders := sorted(set(self.gather(folder)))) > 1:
+            raise BadInput(
+                f"The tasks of this srun train one run together, but name both {folders[0]} and "
+                f"{folders[1]}. For a run in each task, export WORLD_SIZE=1."
+            )
 
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag))
@@ -112,9 +128,8 @@ def _frame(message: bytes, length: int) -> torch.Tensor:
 
 
 def _start_process_group(device: torch.device) -> None:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    place = os.environ.get(heartbeat.MEETING_PLACE, "env://")
-    store, *_ = next(rendezvous(place, rank, size, timeout=_PATIENCE))
+    rank, size = launcher.place().rank, launcher.place().size
+    store, *_ = next(rendezvous(launcher.meeting_place(), rank, size, timeout=_PATIENCE))
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=PrefixStore(_fresh_prefix(store, rank, size), store),
@@ -122,7 +137,17 @@ def _start_process_group(device: torch.device) -> None:
         world_size=size,
         timeout=_PATIENCE,
     )
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave, device)
+
+
+def _leave(device: torch.device) -> None:
+    """NCCL's orderly end waits for every rank, which after a failure is for ever."""
+    if not dist.is_initialized():
+        return
+    if device.type == "cuda" and (_out_of_step or hasattr(sys, "last_value")):
+        torch_private.abort_process_groups()
+    else:
+        dist.destroy_process_group()
 
 
 def _fresh_prefix(store: Store, rank: int, size: int) -> str:

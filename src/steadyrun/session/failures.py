@@ -7,11 +7,11 @@ import torch
 
 from steadyrun.base import console, files
 from steadyrun.errors import BadInput, Diverged, Error
+from steadyrun.runtime.out_of_memory import OutOfMemory, is_out_of_memory
 from steadyrun.runtime.world import PeerLost, World
 from steadyrun.store.folder import Folder
 
 _NOTE = ".failed-rank"  # followed by the rank; tells the others why it left
-_NO_MEMORY = ("out of memory", "can't allocate memory", "RESOURCE_EXHAUSTED")  # MPS, CPU, XLA
 
 
 @contextlib.contextmanager
@@ -19,6 +19,7 @@ def explaining(folder: Folder, world: World, no_note: type[Error] = PeerLost) ->
     try:
         yield
     except Exception as error:
+        world.note_failure()
         explained = explain(error, folder, world)
         if _is_own(explained, world) and not isinstance(explained, no_note):
             text = message(explained, world)
@@ -40,12 +41,12 @@ def message(error: BaseException, world: World) -> str:
 def explain(error: Exception, folder: Folder, world: World) -> Exception:
     """A clearer error for the failures that have a known remedy."""
     text = str(error)
-    if isinstance(error, RuntimeError) and (
-        isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _NO_MEMORY)
-    ):
-        return Error(
-            f"Out of memory on {world.device}. Lower --micro-batch-size, which leaves the "
-            "batch as it is, or for a language model add --recompute."
+    if is_out_of_memory(error):
+        return OutOfMemory(world.device, "unknown")
+    if isinstance(error, RuntimeError) and "CUBLAS_WORKSPACE_CONFIG" in text:
+        return BadInput(
+            "This torch fixes cuBLAS's workspace at the first matrix product, which came before "
+            "fit(). Start the script with CUBLAS_WORKSPACE_CONFIG=:4096:8 in its environment."
         )
     if isinstance(error, RuntimeError) and "does not have a deterministic implementation" in text:
         return BadInput(

@@ -18,6 +18,7 @@ from steadyrun.data import batches
 from steadyrun.data.request import Request
 from steadyrun.data.source import LoadOptions, Source, open_source, own_batch_size, own_collate
 from steadyrun.errors import BadInput, unknown
+from steadyrun.runtime import out_of_memory
 from steadyrun.runtime.devices import (
     autocast,
     borrowed_generators,
@@ -52,7 +53,7 @@ def evaluate(
     """Score `model` outside a run. The model is moved to the device."""
     world = World(pick_device(device))
     precision = pick_precision(precision, world.device)
-    with borrowed_generators(), in_eval_mode(model.to(world.device)):
+    with borrowed_generators(world.device), in_eval_mode(model.to(world.device)):
         scored = Evaluator("eval", spec, seed=0).score(Parallel(model, world), precision)
     assert scored is not None
     return scored.scores
@@ -159,7 +160,7 @@ class Evaluator:
         device = parallel.world.device
         batch = batches.to_device(batch, device)
         seed_generators(key(self._seed, self._reading.name, "forward", span.start), device)
-        with autocast(precision, device):
+        with out_of_memory.during("pass", device, len(span)), autocast(precision, device):
             means, outputs = sort_result(parallel.call(lambda model: self._loss(model, batch)))
         if self.spec.metrics and "prediction" not in outputs:
             raise BadInput(

@@ -6,16 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import nn
 
+from steadyrun.base import console
 from steadyrun.base.seeds import key
 from steadyrun.config import Config
 from steadyrun.data.batches import to_device
 from steadyrun.errors import BadInput
-from steadyrun.runtime import torch_private
+from steadyrun.runtime import out_of_memory, torch_private
 from steadyrun.runtime.devices import autocast, seed_generators
-from steadyrun.runtime.parallel import Parallel, saved_buffers
+from steadyrun.runtime.parallel import Ordered, Parallel, saved_buffers
 from steadyrun.runtime.torch_private import local
 from steadyrun.step.ema import EMA
 from steadyrun.step.feed import Feed, Micro, Work
@@ -64,6 +66,9 @@ class Buffers:
         variances = [norm.get_buffer("running_var") for norm in self._norms]
         return loss + 0 * torch.cat(variances).sum(dtype=torch.float32)
 
+    def have_changed(self) -> bool:
+        return not all(map(torch.equal, self.now(), self.copies))
+
     def restore(self) -> None:
         for (module, name), buffer, copy in zip(self._places, self.live, self.copies, strict=True):
             buffer.detach().copy_(copy)
@@ -92,6 +97,7 @@ class Updater:
             for name, task in feed.tasks.items()
         }
         self._outcomes: list[Outcome] = []
+        self._has_checked_order = False
         self._forget_gradients()
 
     def update(self, work: Work, state: TrainState) -> None:
@@ -106,7 +112,11 @@ class Updater:
 
         scale = state.loss_scale.scale if config.precision == "fp16" else 1.0
         self._buffers.remember()
-        sums = self._accumulate(work, config, [micro.weight for micro in work.micros], scale)
+        with out_of_memory.during("pass", self._world.device, len(work.request.micro(0))):
+            if isinstance(self._parallel, Ordered):
+                sums = self._accumulate_in_order(self._parallel, work, config, scale)
+            else:
+                sums = self._accumulate(work, config, [m.weight for m in work.micros], scale)
         gradients = self._gradients()
         if self._world.device.type != "cpu":
             self._feed.prefetch(work)
@@ -121,7 +131,8 @@ class Updater:
                 if gradients and shrink / scale != 1:
                     torch_private.foreach_mul_(gradients, shrink / scale)
                 if work.micros[0].weight or not self._parallel.own_weights:
-                    self._optimizers.step()
+                    with out_of_memory.during("update", self._world.device):
+                        self._optimizers.step()
             self._forget_gradients()
             self._parallel.after_step(work.step, config, last=work.step == plan.total)
             if config.ema and not skip:
@@ -144,11 +155,52 @@ class Updater:
             with parallel.accumulating() if turn < len(work.micros) else contextlib.nullcontext():
                 loss, means = self._pass(work, micro, config)
                 _times(loss.float(), _times(weight, scale)).backward()
-            for name, mean in means.items():
-                part = _times(mean, weight)
-                sums[name] = sums[name] + part if name in sums else part
+            _add(sums, {name: _times(mean, weight) for name, mean in means.items()})
         parallel.after_backward()
         return sums | {"loss": self._buffers.taint(sums["loss"])}
+
+    def _accumulate_in_order(
+        self, parallel: Ordered, work: Work, config: Config, scale: float
+    ) -> dict[str, Any]:
+        """The same with the roundings of one process. Rank 0's sums are those of all ranks."""
+        world, total = self._world, parallel.new_sum()
+        mine = {micro.number: micro for micro in work.micros if micro.weight}
+        parts = {}
+        for number in range(world.rank, work.request.turns * world.size, world.size):
+            if micro := mine.get(number):
+                loss, means = self._pass(work, micro, config)
+                _times(loss.float(), micro.weight * scale).backward()
+                parts[number] = {name: _times(mean, micro.weight) for name, mean in means.items()}
+            total.add_round()
+        total.finish()
+        if not self._has_checked_order:
+            self._check_order(work)
+
+        read = {n: {name: _on_host(v) for name, v in part.items()} for n, part in parts.items()}
+        everyone = {n: part for theirs in world.gather(read) for n, part in theirs.items()}
+        sums: dict[str, Any] = {}
+        for number in sorted(everyone) if world.is_chief else ():
+            _add(sums, everyone[number])
+        return sums | {"loss": self._buffers.taint(float(sums.get("loss", 0.0)))}
+
+    def _check_order(self, work: Work) -> None:
+        """Say what in this run still depends on the number of ranks, or leaves some idle."""
+        self._has_checked_order, ranks = True, self._world.size
+        if ranks > 1 and any(source.batched for source in self._feed.sources.values()):
+            raise BadInput(
+                "A step takes one ready-made batch for each rank, so its examples would depend "
+                "on their number. For --parallel ordered give a dataset and a batch_size."
+            )
+        if self._world.any(self._buffers.have_changed()):
+            console.warn(
+                "The forward pass changes buffers, such as batch-norm statistics, and rank 0's "
+                "are kept. They and all that follows from them depend on the number of ranks."
+            )
+        if (busy := work.request.micro_batches) < ranks:
+            console.warn(
+                f"Only {busy} of the {ranks} ranks have a micro-batch. A smaller "
+                "--micro-batch-size gives work to all, and changes the rounding."
+            )
 
     def _pass(
         self, work: Work, micro: Micro, config: Config
@@ -226,6 +278,16 @@ def _times(value: Any, factor: Any) -> Any:
     if not isinstance(factor, torch.Tensor):
         return value if factor == 1 else value * factor
     return (value.to(factor.device) if isinstance(value, torch.Tensor) else value) * factor
+
+
+def _add(sums: dict[str, Any], parts: Mapping[str, Any]) -> None:
+    for name, part in parts.items():
+        sums[name] = sums[name] + part if name in sums else part
+
+
+def _on_host(mean: Any) -> Any:
+    """A number that is added with the same rounding as before."""
+    return np.float32(mean.item()) if isinstance(mean, torch.Tensor) else mean
 
 
 def _detached(mean: Any) -> Any:

@@ -1,11 +1,9 @@
 """Start a run, or carry it on: the same command does both."""
 
 import argparse
-import os
-import time
 from dataclasses import asdict
 
-from steadyrun.base import heartbeat
+from steadyrun.base import heartbeat, launcher
 from steadyrun.cli import flags, supervisor, train_flags
 from steadyrun.cli.process import keep_freed_memory
 from steadyrun.recipes.launch import choices, registry
@@ -36,7 +34,11 @@ def add_flags(parser: argparse.ArgumentParser, recipe: Recipe) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    since = float(os.environ.get(supervisor.SINCE, 0)) or time.time()
+    with supervisor.one_time_limit() as since:
+        return _train(args, since)
+
+
+def _train(args: argparse.Namespace, since: float) -> int:
     folder, given = Folder(args.run), train_flags.given(args, args.recipe)
     chosen = choices.resolve(args.recipe, folder, args.data, given, dry_run=args.dry_run)
     if not args.dry_run and wants_supervisor(chosen.launch):
@@ -45,18 +47,17 @@ def execute(args: argparse.Namespace) -> int:
     from steadyrun.recipes.launch import assembly
 
     keep_freed_memory()
-    run = assembly.assemble(folder, chosen, keep_nothing=args.dry_run)
     if args.dry_run:
         from steadyrun.cli import dry_run
 
-        dry_run.show(run, as_json=args.json)
+        dry_run.show(assembly.assemble(folder, chosen, keep_nothing=True), as_json=args.json)
         return 0
-    result = run.fit(since=since)
-    if args.json and run.is_chief:
+    result = assembly.fit(folder, chosen, since=since)
+    if args.json and launcher.place().rank == 0:
         flags.print_json(asdict(result))
     return 0
 
 
 def wants_supervisor(launch: choices.Launch) -> bool:
-    """Not if ours has started this process, or torchrun has."""
-    return not heartbeat.attach() and "RANK" not in os.environ and launch.supervised
+    """Not if ours has started this process, or another launcher has."""
+    return not heartbeat.attach() and not launcher.is_launched() and launch.supervised

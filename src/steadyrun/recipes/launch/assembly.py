@@ -1,16 +1,18 @@
 """Build the `Run` that a recipe and the chosen settings describe."""
 
 import functools
+import gc
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun.base import console, settings
+from steadyrun.base import console, files, heartbeat, launcher, settings
 from steadyrun.base.seeds import key
 from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, Damaged
@@ -19,13 +21,46 @@ from steadyrun.recipes.job import Common, Job, Request
 from steadyrun.recipes.launch.choices import Choices, Launch
 from steadyrun.restore import recovery
 from steadyrun.restore.warm_start import matches
+from steadyrun.runtime import out_of_memory
 from steadyrun.runtime.devices import (
     borrowed_generators,
     borrowed_threads,
     pick_precision,
     seed_generators,
 )
+from steadyrun.runtime.out_of_memory import OutOfMemory
+from steadyrun.runtime.threads import usual_threads
+from steadyrun.step.plan import micro_batch_size
 from steadyrun.store.folder import Folder
+
+
+def fit(
+    folder: Folder,
+    choices: Choices,
+    *,
+    since: float | None = None,
+    hooks: Mapping[str, sr.Hook] | None = None,
+) -> sr.Result:
+    """Assemble and train. An automatic micro-batch that the first step cannot fit is halved."""
+    while True:
+        tried, run = _halved(folder, choices), None
+        try:
+            run = assemble(folder, tried, hooks={**(hooks or {}), "halved": _forget_too_large})
+            return run.fit(since=since)
+        except OutOfMemory as error:
+            is_automatic = tried is not choices or "micro_batch_size" not in choices.values
+            can_halve = is_automatic and error.stage == "pass" and error.examples > 1
+            if not (can_halve and run and run.step <= 1):
+                remedies = _remedies(choices, error.stage)
+                raise OutOfMemory(error.device, error.stage, error.examples, remedies) from error
+            examples = error.examples
+        files.write(_too_large(folder.path), str(examples).encode(), durable=False)
+        news = f"A micro-batch of {examples} does not fit in memory."
+        console.alert(f"{news} The run starts again with {examples // 2}.", any_rank=True)
+        if launcher.place().size > 1:  # the other ranks are in the middle of the step
+            raise SystemExit(heartbeat.AGAIN)
+        del run
+        gc.collect()
 
 
 def assemble(
@@ -39,7 +74,8 @@ def assemble(
     device = sr.pick_device(choices.config.device)
     if choices.config.precision == "auto":
         choices = choices.without("precision")
-    machine = {"threads": _threads(), "precision": pick_precision("auto", device)}
+    threads = usual_threads(choices.config.parallel)
+    machine = {"threads": threads, "precision": pick_precision("auto", device)}
     choices = replace(choices, values=machine | dict(choices.values))
     outer = {} if keep_nothing else _outer_hooks(choices.launch)
 
@@ -50,9 +86,12 @@ def assemble(
         request = Request(
             choices.data, choices.common, of_config, device, _assets(folder), _identity(folder)
         )
-        job = choices.recipe.prepare(request, choices.own)
+        with out_of_memory.during("weights", torch.device("cpu")):
+            job = choices.recipe.prepare(request, choices.own)
 
     choices = choices.with_defaults(job.defaults)
+    if choices.config.parallel == "ordered":
+        choices = choices.with_defaults({"micro_batch_size": micro_batch_size(choices.config, 1)})
     config, common, launch = choices.config, choices.common, choices.launch
     _freeze(job, common.freeze)
     profile = sr.Profile(launch.profile_every, graph=launch.graph)
@@ -76,19 +115,41 @@ def assemble(
     )
 
 
+def _too_large(folder: Path) -> Path:
+    """Holds the size of a micro-batch that did not fit, until a smaller one has made a step."""
+    return folder / ".micro-batch-too-large"
+
+
+def _forget_too_large(run: sr.Run, event: sr.events.Event) -> None:
+    if isinstance(event, sr.events.Step) and event.step == 1:
+        _too_large(run.folder).unlink(missing_ok=True)
+
+
+def _halved(folder: Folder, choices: Choices) -> Choices:
+    try:
+        failed = int(_too_large(folder.path).read_text())
+    except (OSError, ValueError):
+        return choices
+    if choices.values.get("micro_batch_size", failed) != failed:
+        return choices
+    return replace(choices, values={**choices.values, "micro_batch_size": failed // 2})
+
+
+def _remedies(choices: Choices, stage: out_of_memory.Stage) -> list[str]:
+    """Those of the recipe's own flags that would help, and are not in use yet."""
+    own = vars(choices.own)
+    remedies = {
+        "add --recompute": stage in ("pass", "unknown") and own.get("recompute") is False,
+        "lower --context": stage == "pass" and "context" in own,
+        "train adapters with --lora 16": stage != "pass" and own.get("lora", 0) is None,
+        "add --base-dtype nf4": bool(own.get("lora")) and own.get("base_dtype") != "nf4",
+    }
+    return [remedy for remedy, helps in remedies.items() if helps]
+
+
 def _optimizer(make: Any, common: Common, config: sr.Config, model: nn.Module) -> Any:
     # A rate of 0 would hide how the groups' rates relate; the runner then sets the real one.
     return make(model, common.optimizer or "adamw", config.lr or 1.0, config.weight_decay or 0.0)
-
-
-def _threads() -> int:
-    """torch's own choice, shared among the processes on this machine."""
-    if "OMP_NUM_THREADS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-        return torch.get_num_threads()
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if "TORCHELASTIC_RUN_ID" in os.environ and processes > 1:  # torchrun has set it to 1
-        return max((os.cpu_count() or 1) // 2 // processes, 1)
-    return max(torch.get_num_threads() // processes, 1)
 
 
 def _assets(folder: Folder) -> dict[str, bytes]:
