@@ -1,15 +1,14 @@
 """The flags of `train`, which `resume` and `fork` share."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from steadyrun.base import settings
+from steadyrun.base.toml import read_config
 from steadyrun.cli import flags
 from steadyrun.control.changes import overlaid
 from steadyrun.recipes.launch import choices
 from steadyrun.recipes.recipe import Recipe
-from steadyrun.store.folder import read_toml
 
 # The recipes choose these, so Config's own defaults would mislead.
 _RECIPES_CHOOSE = ("schedule", "warmup", "log_every", "anchor_every", "precision", "save_every")
@@ -24,7 +23,7 @@ def add(parser: argparse.ArgumentParser, recipe: Recipe) -> None:
 def given(args: argparse.Namespace, recipe: Recipe) -> dict[str, Any]:
     """What this command line says, by its flags or else by its TOML file."""
     declared = choices.declared(recipe)
-    in_file = read_toml(Path(args.config)) if args.config else {}
+    in_file = read_config(args.config) if args.config else {}
     # Without these two, another run's settings.toml will do.
     in_file = {name: raw for name, raw in in_file.items() if name not in ("recipe", "data")}
     in_flags = {name: raw for name, raw in vars(args).items() if name in declared}

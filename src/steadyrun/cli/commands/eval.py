@@ -9,6 +9,7 @@ from steadyrun.cli import flags, recognise
 from steadyrun.cli.process import keep_freed_memory
 from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Scoring, Target
+from steadyrun.recipes.sets import scored
 from steadyrun.store.catalog import CheckpointCatalog
 from steadyrun.store.folder import Folder
 
@@ -35,7 +36,7 @@ def execute(args: argparse.Namespace) -> None:
         raise BadInput("A quantised model cannot take new checkpoints. Leave out --quantize.")
     if args.follow:
         target = _await_checkpoint(target)
-    scoring: Scoring = args.recipe.scoring(target, tuple(args.data), args.settings)
+    scoring: Scoring = args.recipe.scoring(target, scored(args.data), args.settings)
     where = {"device": machine.device, "precision": machine.precision}
     if not args.follow:
         scores = scoring.present(sr.evaluate(scoring.model, scoring.eval, **where))

@@ -13,6 +13,7 @@ from typing import Any
 from steadyrun.base import console, files
 from steadyrun.cli import flags, recognise
 from steadyrun.errors import BadInput
+from steadyrun.recipes.sets import scored
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
@@ -40,7 +41,7 @@ def execute(args: argparse.Namespace) -> None:
     device = pick_device(args.machine.device)
     form = args.format or (out.suffix.lower()[1:] if out else "jsonl")
     with autocast(pick_precision(args.machine.precision, device), device):
-        records = args.recipe.predict(flags.target(args), tuple(args.data), args.settings, device)
+        records = args.recipe.predict(flags.target(args), scored(args.data), args.settings, device)
         if args.json and not out:
             flags.print_json(list(records))
             return

@@ -19,6 +19,7 @@ from steadyrun.errors import BadInput, Damaged
 from steadyrun.recipes import optimizers
 from steadyrun.recipes.job import Common, Job, Request
 from steadyrun.recipes.launch.choices import Choices, Launch
+from steadyrun.recipes.sets import with_splits
 from steadyrun.restore import recovery
 from steadyrun.restore.warm_start import matches
 from steadyrun.runtime import out_of_memory
@@ -87,7 +88,7 @@ def assemble(
             choices.data, choices.common, of_config, device, _assets(folder), _identity(folder)
         )
         with out_of_memory.during("weights", torch.device("cpu")):
-            job = choices.recipe.prepare(request, choices.own)
+            job = choices.recipe.prepare(with_splits(request), choices.own)
 
     choices = choices.with_defaults(job.defaults)
     if choices.config.parallel == "ordered":

@@ -187,6 +187,8 @@ def _absolute(item: str) -> str:
     from steadyrun.readers import named
 
     name, spelled = named(item)
+    if spelled.startswith("hf://"):
+        return item
     path = expanded(spelled)
     is_pattern = glob.has_magic(spelled) and not path.exists()
     whole = Path(glob.escape(str(Path.cwd())) if is_pattern else Path.cwd()) / path
