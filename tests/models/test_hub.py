@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 from steadyrun.errors import BadInput
 from steadyrun.models import hub
+from steadyrun.readers import download
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 PATTERNS = ("config.json", "merges.txt", *hub.WEIGHTS)
@@ -52,12 +53,12 @@ def answers(monkeypatch):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
-        monkeypatch.setattr(hub, "_silent_until", {})
+        monkeypatch.setattr(download, "_silent_until", 0.0)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield answer
         done.set()
         server.shutdown()
@@ -108,25 +109,25 @@ def test_offline_without_a_whole_copy_says_so(cache, offline):
         with pytest.raises(BadInput, match=r"no cached copy.*out of reach"):
             hub.fetch(name, PATTERNS, revision)
     (cache / "model.safetensors").unlink()
-    with pytest.raises(BadInput, match="no cached copy"):
+    with pytest.raises(BadInput, match=r"holds no model\.safetensors"):
         hub.fetch("someone/model", PATTERNS)
 
 
 def test_offline_half_of_the_shards_are_not_a_copy(cache, offline):
     (cache / "model.safetensors").rename(cache / "model-00001-of-00002.safetensors")
-    with pytest.raises(BadInput, match="no cached copy"):
+    with pytest.raises(BadInput, match="lacks some of the shards"):
         hub.fetch("someone/model", PATTERNS)
     (cache / "model-00002-of-00002.safetensors").touch()
     assert hub.fetch("someone/model", PATTERNS) == (cache, COMMIT)
 
 
 def test_a_hub_that_never_answers_is_given_up_for_the_cache(cache, answers, monkeypatch):
-    monkeypatch.setattr(hub, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(download, "_PATIENCE_SECONDS", 0.1)
     assert hub.fetch("someone/model", PATTERNS) == (cache, COMMIT)
 
 
 def test_a_hub_that_was_silent_is_not_waited_for_again(cache, answers, monkeypatch):
-    monkeypatch.setattr(hub, "_LONGEST_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(download, "_PATIENCE_SECONDS", 0.1)
     for _ in range(2):
         with pytest.raises(BadInput, match="out of reach"):
             hub.fetch("someone/other", PATTERNS)

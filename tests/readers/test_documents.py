@@ -115,7 +115,6 @@ def test_each_array_of_an_npz_is_a_document(tmp_path, piece, write):
 @pytest.mark.parametrize(
     ("array", "message"),
     [
-        (np.array([{"a": 1}], dtype=object), "found object"),
         (np.ones(3), "found float64"),
         (np.ones((2, 3), int), r"shape \(2, 3\)"),
         (np.array([5, -100]), "-100 is not a token id"),
@@ -127,13 +126,19 @@ def test_arrays_that_are_not_token_ids_are_refused(tmp_path, array, message):
         ids_of(tmp_path / "a.npz")
 
 
-def test_a_header_that_lies_about_its_size_allocates_nothing(tmp_path):
+def test_an_array_of_objects_is_never_unpickled(tmp_path):
+    np.savez(tmp_path / "a.npz", np.array([{"a": 1}], dtype=object))
+    with pytest.raises(BadInput, match=r"a\.npz is not .* of integers"):
+        ids_of(tmp_path / "a.npz")
+
+
+def test_a_header_that_lies_about_its_size_is_refused(tmp_path):
     header = io.BytesIO()
     claim = {"descr": "<i8", "fortran_order": False, "shape": (10**13,)}
     np.lib.format.write_array_header_1_0(header, claim)
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("arr_0.npy", header.getvalue() + bytes(8))
-    with pytest.raises(BadInput, match="not the size that its header gives"):
+    with pytest.raises(BadInput, match=r"a\.npz (unpacks past|is not a whole)"):
         ids_of(tmp_path / "a.npz")
 
 
@@ -143,7 +148,9 @@ def test_the_public_texts_read_whole(shared):
         assert parts_of(files[name]) == [[(files[name].read_text(encoding), True)]]
     counts = {name: len(parts_of(path)) for name, path in files.items()}
     assert counts == dict.fromkeys(files, 1) | {"lambada.jsonl": 5153, "sonnets.csv": 154}
-    assert read_documents(files["sonnets.csv"]).description.endswith("column 'line'")
+    assert (
+        "column 'line', not used: 'sonnet_num'" in read_documents(files["sonnets.csv"]).description
+    )
 
 
 def test_the_public_tables_read_whole(shared):

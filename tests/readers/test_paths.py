@@ -25,7 +25,7 @@ def test_a_folder_is_sorted_and_what_it_skips_is_counted(save, tmp_path, capsys)
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
 
     assert find_files([str(tmp_path)]) == wanted
-    assert "skipped 2 binary, 1 empty, 3 hidden, 1 special files" in capsys.readouterr().err
+    assert "skipped 1 .pdf, 1 binary, 1 empty, 3 hidden, 1 special files" in capsys.readouterr().err
 
 
 def test_patterns_match_at_any_depth_and_no_file_comes_twice(save, tmp_path):
@@ -100,4 +100,5 @@ def test_bad_flags_are_refused_before_any_file_is_read(bad):
 def test_importing_the_reader_loads_nothing_heavy():
     code = "import sys, steadyrun.readers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "numpy", "pyarrow", "charset_normalizer"} & set(loaded)
+    heavy = {"torch", "numpy", "pyarrow", "chardet", "ijson", "openpyxl", "huggingface_hub"}
+    assert not heavy & set(loaded)

@@ -14,6 +14,8 @@ CZECH = "Hrdliččin zval ku lásce hlas, svou lásku slavík růži pěl, kde b
 TURKISH = "Bütün insanlar hür, haysiyet ve haklar bakımından eşit doğarlar.\n"
 ICELANDIC = "Hver maður er borinn frjáls og jafn öðrum að virðingu, og ber þeim að breyta.\n"
 ITALIAN = "Perché la città è più bella così? Può darsi, però lunedì andrò là.\n"
+HUNGARIAN = "A hűvös őszi időben a gyerekek a felső udvarban játszottak, erős szél fújt.\n"
+SPANISH = "El niño llegó mañana a la estación, y preguntó dónde está el baño.\n"
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
@@ -38,7 +40,10 @@ def test_one_text_reads_the_same_however_it_is_saved_and_cut(save, piece, encodi
         (RUSSIAN, "koi8-r"),
         (RUSSIAN, "utf-16-le"),
         (JAPANESE, "shift_jis"),
-        (JAPANESE, "utf-16-be"),
+        (RUSSIAN, "cp866"),
+        (HUNGARIAN, "cp1250"),
+        (SPANISH, "mac_roman"),
+        ("今日は天気が良いので、散歩します。\n", "shift_jis"),
         (POLISH, "cp1250"),
         (CZECH, "cp1250"),
         (TURKISH, "cp1254"),
@@ -48,7 +53,8 @@ def test_one_text_reads_the_same_however_it_is_saved_and_cut(save, piece, encodi
     ids=lambda value: value[:9],
 )
 def test_other_languages_keep_their_letters(save, text, encoding):
-    assert text_of(save("a.txt", (text * 5).encode(encoding))) == text * 5
+    for times in (1, 5):
+        assert text_of(save("a.txt", (text * times).encode(encoding))) == text * times
 
 
 def test_windows_1252_may_show_only_after_megabytes(save):
@@ -70,11 +76,29 @@ def test_files_of_two_encodings_joined_together_are_refused(save):
         text_of(save("a.txt", (TEXT * 2).encode() + (TEXT * 5).encode("cp1252")))
 
 
-def test_too_little_evidence_asks_for_the_flag_which_settles_it(save):
-    path = save("a.txt", "Hello\nпривет".encode("cp1251"))
-    with pytest.raises(BadInput, match=r"a\.txt:2: .*--encoding"):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,price\n" + "".join(f"{n},£{n * 7}.50\n" for n in range(100)),
+        "id,name\n" + "1,José\n2,Søren\n3,Genève\n4,Müller\n5,Tromsø\n6,São Paulo\n" * 9,
+        "It’s fine\n",
+    ],
+    ids=["pounds", "names", "apostrophe"],
+)
+def test_among_look_alikes_windows_1252_wins(save, text):
+    assert text_of(save("a.csv", text.encode("cp1252"))) == text
+
+
+def test_the_flag_settles_what_cannot_be_told(save):
+    path = save("a.txt", JAPANESE.encode("utf-16-be"))
+    with pytest.raises(BadInput, match=r"a\.txt .*--encoding"):
         text_of(path)
-    assert text_of(path, "windows-1251") == "Hello\nпривет"
+    assert text_of(path, "utf-16-be") == JAPANESE
+
+
+def test_one_bad_byte_does_not_turn_utf8_into_a_code_page(save):
+    with pytest.raises(BadInput, match=r"a\.txt:4: .*UTF-8.*--encoding"):
+        text_of(save("a.txt", TEXT.encode() + b"caf\xe9\n"))
 
 
 def test_a_byte_order_mark_wins_over_the_flag_and_utf16_needs_none(save):
@@ -96,7 +120,7 @@ def test_stray_zeros_do_not_make_a_file_utf16(save):
     ("content", "message"),
     [
         (bytes(range(256)), "does not look like text"),
-        (gzip.compress(TEXT.encode())[:-9], "cut short"),
+        (gzip.compress(TEXT.encode()), "is compressed.* extension"),
         (TEXT.encode("utf-16")[:-1], r"a\.txt:3: .*UTF-16"),
     ],
     ids=["binary", "gzip", "utf-16"],

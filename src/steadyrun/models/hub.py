@@ -1,20 +1,16 @@
 """Find a pretrained model's files, in a folder or on the Hugging Face hub. Imports no torch."""
 
 import contextlib
-import itertools
-import logging
+import functools
 import re
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatch
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from steadyrun.base.console import on_terminal, say, size
 from steadyrun.base.files import expanded
-from steadyrun.errors import BadInput, Error, require
-from steadyrun.readers.raw import read_head
+from steadyrun.errors import BadInput, require
+from steadyrun.readers import download
+from steadyrun.readers.formats import check_file
 
 WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
 
@@ -28,15 +24,8 @@ _SHORT_NAMES = {
     "distilgpt2": "distilbert/distilgpt2",
 }
 _NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
-_MARKERS = ("config.json", "tokenizer.json", "vocab.json", "adapter_config.json")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_LFS_POINTER = b"version https://git-lfs"  # what a plain git clone leaves of a large file
 _REMEDY = "Give a model's folder or its Hugging Face name."
-_PATIENCE_SECONDS = 3.0  # for the hub's answer, if there is a cached copy to use instead
-_LONGEST_WAIT_SECONDS = 30.0
-_SILENCE_SECONDS = 60.0  # for which a wait that came to nothing is not repeated
-
-_silent_until: dict[float, float] = {}  # by the length of that wait
 
 
 def is_path(name: str) -> bool:
@@ -70,12 +59,14 @@ def fetch(
     A local folder has no commit. Without the hub, a cached copy will do. If the patterns ask for
     safetensors files, a model without any is refused.
     """
-    if not is_path(name):
-        require("huggingface_hub.utils.logging", "hf")  # it sets its own level when imported
-        with _errors_only("huggingface_hub"):
-            folder = _download(long_name(name), patterns, revision)
-        return folder, folder.name
-    folder = local_path(name)
+    check = functools.partial(_check_weights, name, patterns)
+    if is_local := is_path(name):
+        folder = local_path(name)
+    else:
+        # transformers caches "gpt2" under that name, which it had before it had an owner.
+        full = long_name(name)
+        former = [full.partition("/")[2]] if full in _SHORT_NAMES.values() else []
+        folder = download.snapshot(full, "model", patterns, revision, check, former)
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
         raise BadInput(f"{name} {problem}. {_REMEDY}")
@@ -83,11 +74,10 @@ def fetch(
         files = [path.name for path in folder.iterdir() if path.is_file()]
     except OSError as error:
         raise BadInput(f"Cannot read {name}: {error.strerror}. {_REMEDY}") from None
-    _check_weights(name, patterns, files)
-    for path in (folder / file for file in _matching(files, patterns)):
-        if read_head(path).startswith(_LFS_POINTER):
-            raise BadInput(f"Cannot read {path}: it is only a pointer. Run `git lfs pull`.")
-    return folder, None
+    check(files)
+    for file in download.matching(files, patterns):
+        check_file(folder / file)
+    return folder, None if is_local else folder.name
 
 
 def import_transformers() -> ModuleType:
@@ -100,132 +90,18 @@ def quiet_transformers() -> Iterator[None]:
     switches = import_transformers().logging
     hook = switches.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
     try:
-        with _errors_only("transformers"):
+        with download.errors_only("transformers"):
             yield
     finally:
         switches.set_tqdm_hook(hook)
 
 
-@contextlib.contextmanager
-def _errors_only(library: str) -> Iterator[None]:
-    logger = logging.getLogger(library)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-
-
-def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": not on_terminal()})  # type: ignore[no-untyped-call]
-
-    cached = _cached(name, patterns, revision)
-    try:
-        info = _look_up(name, revision, _PATIENCE_SECONDS if cached else _LONGEST_WAIT_SECONDS)
-    except Exception as error:  # each version of the client has another HTTP library's errors
-        if cached:
-            return cached
-        raise _unavailable(name, revision, error) from None
-
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    _check_weights(name, patterns, sizes)
-    missing = [
-        file
-        for file in _matching(sizes, patterns)
-        if not isinstance(hub.try_to_load_from_cache(name, file, revision=info.sha), str)
-    ]
-    if missing:
-        total = sum(sizes[file] for file in missing)
-        say(f"Downloading {name}" + (f" ({size(total)})" if total else ""))
-    elif cached := _cached(name, patterns, info.sha):
-        return cached
-    try:
-        wanted = list(patterns)
-        return Path(
-            hub.snapshot_download(name, revision=revision, allow_patterns=wanted, tqdm_class=Bar)
-        )
-    except Exception as error:
-        if _status(error) in (401, 403):
-            raise _unavailable(name, revision, error) from None
-        raise Error(f"Could not download {name}: {error}\nRun the command again.") from None
-
-
-def _look_up(name: str, revision: str | None, timeout: float) -> Any:
-    """The client's own look-up would wait for ever on a network that drops packets.
-
-    One command fetches several times, and should wait in vain only once.
-    """
-    from huggingface_hub import model_info
-
-    started = time.monotonic()
-    if started < _silent_until.get(timeout, started):
-        raise TimeoutError
-    try:
-        return model_info(name, revision=revision, timeout=timeout, files_metadata=True)
-    except Exception:
-        if (now := time.monotonic()) - started >= timeout:
-            _silent_until[timeout] = now + _SILENCE_SECONDS
-        raise
-
-
-def _cached(name: str, patterns: Sequence[str], revision: str | None) -> Path | None:
-    """The copy in the hub client's cache, which may lack files that nobody has needed."""
-    from huggingface_hub import try_to_load_from_cache
-
-    # transformers caches "gpt2" under that name, which it had before it had an owner.
-    names = [name, name.partition("/")[2]] if name in _SHORT_NAMES.values() else [name]
-    for spelled, marker in itertools.product(names, _MARKERS):
-        if isinstance(found := try_to_load_from_cache(spelled, marker, revision=revision), str):
-            folder = Path(found).parent
-            if not _wants_weights(patterns) or _has_every_shard(folder):
-                return folder
-    return None
-
-
-def _has_every_shard(folder: Path) -> bool:
-    names = [path.stem for path in folder.glob("*.safetensors")]
-    needed = [int(found[1]) for name in names if (found := re.search(r"-of-(\d+)$", name))]
-    return len(names) >= max(needed, default=1)
-
-
-def _unavailable(name: str, revision: str | None, error: Exception) -> BadInput:
-    from huggingface_hub.errors import GatedRepoError
-
-    wanted = f"{name!r} at revision {revision}" if revision else repr(name)
-    if isinstance(error, GatedRepoError):
-        return BadInput(
-            f"The model {wanted} is gated. Accept its terms on Hugging Face, then set HF_TOKEN."
-        )
-    if _status(error) in (401, 403, 404):
-        return BadInput(
-            f"There is no folder {name}, and no model {wanted} on Hugging Face. "
-            "Check the spelling; for a private model, set HF_TOKEN."
-        )
-    missing = f"There is no folder {name} and no cached copy of {wanted}"
-    if status := _status(error):
-        return BadInput(
-            f"{missing}, and Hugging Face answered with error {status}. "
-            "Try again later, or give a model's folder."
-        )
-    return BadInput(
-        f"{missing}, and Hugging Face is out of reach ({type(error).__name__}). "
-        "Go online (with HF_HUB_OFFLINE unset), or give a model's folder."
-    )
-
-
-def _status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _check_weights(name: str, patterns: Sequence[str], files: Iterable[str]) -> None:
-    files = list(files)
-    if not _wants_weights(patterns) or _matching(_matching(files, patterns), ["*.safetensors"]):
+def _check_weights(name: str, patterns: Sequence[str], files: Sequence[str]) -> None:
+    wanted = [pattern for pattern in patterns if pattern.endswith(".safetensors")]
+    found = download.matching(files, wanted)
+    if len(found) < max(map(int, re.findall(r"-of-(\d+)\.", " ".join(found))), default=0):
+        raise BadInput(f"{name} lacks some of the shards of its weights. Download it again.")
+    if found or not wanted:
         return
     if pickles := sorted(file for file in files if file.endswith(_PICKLES)):
         raise BadInput(
@@ -234,11 +110,3 @@ def _check_weights(name: str, patterns: Sequence[str], files: Iterable[str]) -> 
             "which writes model.safetensors."
         )
     raise BadInput(f"{name} holds no model.safetensors. Give a run, or a model's folder or name.")
-
-
-def _wants_weights(patterns: Sequence[str]) -> bool:
-    return any(pattern.endswith(".safetensors") for pattern in patterns)
-
-
-def _matching(files: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]

@@ -1,21 +1,21 @@
 """Any file as documents for a language model."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from steadyrun.base import console
+from steadyrun.base.decoding import AnyPath, encoding_name
 from steadyrun.errors import BadInput
-from steadyrun.readers.charsets import choose_encoding, encoding_name
 from steadyrun.readers.dialogue import CHAT_NAMES, as_text, as_turns, chat_parts, is_turn
+from steadyrun.readers.formats import kind
 from steadyrun.readers.parts import Document, Part, Streamed
-from steadyrun.readers.paths import kind
-from steadyrun.readers.raw import AnyPath
 from steadyrun.readers.settings import Reading
 from steadyrun.readers.tables.opening import open_table
 from steadyrun.readers.tables.table import Row, Table
-from steadyrun.readers.text import read_text
+from steadyrun.readers.text import choose_encoding, read_text
 
 _ANSWER_NAMES = ("completion", "response", "output", "answer")
 
@@ -28,6 +28,7 @@ class Documents:
 
     description: str  # what was detected, in a line
     read: Callable[[], Iterator[Document]]
+    left_out: Counter[str] = field(default_factory=Counter)  # as `Table.left_out`
 
     def __iter__(self) -> Iterator[Document]:
         return self.read()
@@ -65,10 +66,11 @@ def _from_table(table: Table, wanted: str | None) -> Documents:
             else:
                 empty, first = empty + 1, first or row.where
         if empty:
+            table.left_out["with no text"] = empty
             others = f" and {empty - 1:,} more" if empty > 1 else ""
             warn_once(f"{first}: skipped this record{others}, with no text to train on")
 
-    return Documents(f"{table.description}, {words}", read)
+    return Documents(f"{table.description}, {words}", read, table.left_out)
 
 
 def _layout(table: Table, wanted: str | None) -> _Layout:
@@ -85,7 +87,8 @@ def _layout(table: Table, wanted: str | None) -> _Layout:
         if answer and (question := table.find(["instruction", "question"])):
             return _instructions(question, table.find(["input", "context"]), answer)
     column = table.text_column(wanted)
-    return _chats(column) if holds_chats(column) else _texts(column)
+    words, to_parts = _chats(column) if holds_chats(column) else _texts(column)
+    return words + table.unused(column), to_parts
 
 
 def _cell(row: Row, column: str) -> str:

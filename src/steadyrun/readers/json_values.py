@@ -1,142 +1,90 @@
-"""JSON, one value at a time, with line numbers and limits."""
+"""JSON values: by `json`, and by `ijson` where a document is too large to hold."""
 
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from steadyrun.errors import BadInput
 from steadyrun.readers import limits
-from steadyrun.readers.raw import AnyPath
-from steadyrun.readers.text import read_text
+from steadyrun.readers.text import filled_lines, read_text
 
 _DECODER = json.JSONDecoder()
-_SPACE = re.compile("[ \t\n\ufeff]*")  # files joined end to end keep their byte-order marks
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_START = re.compile(r"[^\s\ufeff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LOOKAHEAD = 32  # a number, an escape or a keyword this near the end of a piece may be cut
+# Python writes NaN and halves of emoji. `json` reads both, and `ijson` neither.
+_NAN = re.compile(r'(\w": ?)NaN')
+_ESCAPE = re.compile(r"\\(?:(\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|u[dD][89a-fA-F]\w\w)")
+# ijson's memory grows with the square of the depth, so it gets a little text at a time.
+_SLICE, _OPEN_BRACKETS = 1 << 14, 4000
 
 
-class Scanner:
-    """Steps through the outer lists and objects of a file, and decodes what is in them."""
-
-    def __init__(self, path: AnyPath, encoding: str) -> None:
-        self.line = 1
-        self._path = path
-        self._pieces = read_text(path, encoding)
-        self._text = ""
-        self._at = 0
-
-    def peek(self) -> str:
-        """Move to the next character that is not a space, and return it; "" at the end."""
-        while True:
-            spaces = _SPACE.match(self._text, self._at)
-            assert spaces
-            self._move(spaces.end())
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def value(self, *, is_line: bool = False) -> Any:
-        """Decode the next value. The fault in a broken line may show only in a later one."""
-        self.peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-                if not (self._near_end(end) and self._read_more()):
-                    break
-            except json.JSONDecodeError as error:
-                is_cut = self._near_end(error.pos) or error.msg.startswith("Unterminated")
-                if not (is_cut and self._read_more()):
-                    if not is_line:
-                        self._move(error.pos)
-                    raise self.broken(error.msg.removesuffix(" at").lower()) from None
-            except RecursionError:
-                raise self._too_deep() from None
-            except BadInput:
-                raise
-            except ValueError:
-                raise self.broken("a number has thousands of digits") from None
-        source = self._text[self._at : end]
-        if len(source) > limits.RECORD:
-            raise self._too_long()
-        if source.count("[") + source.count("{") > limits.NESTING and _is_too_deep(value):
-            raise self._too_deep()
-        self._move(end)
-        return mended(value) if _ESCAPED_SURROGATE.search(source) else value
-
-    def items(self) -> Iterator[tuple[int, Any]]:
-        """The line and the value of each item of the list that comes next."""
-        for _ in self._members("]"):
-            yield self.line, self.value()
-
-    def keys(self) -> Iterator[str]:
-        """The keys of the object that comes next. The caller reads the value after each."""
-        for _ in self._members("}"):
-            if self.peek() != '"':
-                raise self.broken("expecting a name in double quotes")
-            key = self.value()
-            self._expect(":")
-            yield key
-
-    def broken(self, reason: str) -> BadInput:
-        return BadInput(f"{self._path}:{self.line}: this is not valid JSON ({reason}). Mend it.")
-
-    def _members(self, closer: str) -> Iterator[None]:
-        self._at += 1
-        while self.peek() != closer:
-            yield
-            if self.peek() != closer:
-                self._expect(",")
-        self._at += 1
-
-    def _expect(self, character: str) -> None:
-        if (found := self.peek()) != character:
-            raise self.broken(f"expecting {character!r}" if found else "the file is cut short")
-        self._at += 1
-
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _near_end(self, position: int) -> bool:
-        return len(self._text) - position < _LOOKAHEAD
-
-    def _read_more(self) -> bool:
-        """At least double the text in hand, so that a long value is decoded only a few times."""
-        held = len(self._text) - self._at
-        if held > limits.RECORD + _LOOKAHEAD:
-            raise self._too_long()
-        pieces, length = [], 0
-        for piece in self._pieces:
-            pieces.append(piece)
-            length += len(piece)
-            if length > min(held, limits.RECORD - held):
-                break
-        if pieces:
-            self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
-        return bool(pieces)
-
-    def _too_long(self) -> BadInput:
-        return limits.too_long(f"{self._path}:{self.line}", "JSON value")
-
-    def _too_deep(self) -> BadInput:
-        return BadInput(
-            f"{self._path}:{self.line}: this JSON is nested deeper than the limit of "
-            f"{limits.NESTING} levels. Flatten it."
-        )
+def parse(path: Path, text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
+    """Each value in `text`, which starts on `line`, and the line on which the value starts."""
+    start = end = 0
+    while found := _START.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+            yield line, mended(value) if _has_surrogates(text[start:end]) else value
+        except RecursionError:
+            raise too_deep(f"{path}:{line}") from None
+        except ValueError as error:
+            line += text.count("\n", start, getattr(error, "pos", start))
+            reason = getattr(error, "msg", "a number has thousands of digits").removesuffix(" at")
+            raise BadInput(f"{path}:{line}: this is not valid JSON ({reason}). Mend it.") from None
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
+def parse_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+    for number, line in filled_lines(path, encoding):
+        yield from parse(path, line, number)
+
+
+def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
+    """The values at ijson's `prefix`; with None, its events."""
+    import ijson
+
+    found, options = ijson.sendable_list(), {"use_float": True, "multiple_values": True}
+    if prefix is None:
+        parser = ijson.basic_parse_coro(found, **options)
+    else:
+        parser = ijson.items_coro(found, prefix, **options)
+    held = depth = 0
+    try:
+        for text in _slices(path, encoding):
+            parser.send(text.encode())
+            held, depth = (0, 0) if found else (held + len(text), depth + _opened(text))
+            if depth > _OPEN_BRACKETS:
+                raise too_deep(str(path))
+            yield from found
+            found.clear()
+            if held > limits.RECORD:
+                raise limits.too_long(str(path), "JSON value")
+        parser.close()
+    except ijson.JSONError as error:
+        reason = " ".join(str(error).split())[:160]
+        raise BadInput(f"{path} is not valid JSON ({reason}). Mend it.") from None
+    yield from found
+
+
+def check_depth(path: Path, line: int, level: list[Any]) -> None:
     for _ in range(limits.NESTING):
         level = [
             child
             for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
         ]
-    return bool(level)
+        if not level:
+            return
+    raise too_deep(f"{path}:{line}")
+
+
+def too_deep(where: str) -> BadInput:
+    return BadInput(
+        f"{where}: this is nested past the limit of {limits.NESTING} levels. Flatten it."
+    )
 
 
 def mended(value: Any) -> Any:
@@ -148,3 +96,28 @@ def mended(value: Any) -> Any:
     if isinstance(value, dict):
         return {mended(key): mended(item) for key, item in value.items()}
     return value
+
+
+def _has_surrogates(text: str) -> bool:
+    return "\\" in text and ("\\ud" in text or "\\uD" in text)
+
+
+def _opened(text: str) -> int:
+    return text.count("[") + text.count("{") - text.count("]") - text.count("}")
+
+
+def _slices(path: Path, encoding: str) -> Iterator[str]:
+    rest = ""
+    for piece in read_text(path, encoding):
+        text, comma, rest = (rest + piece).rpartition(",")  # no escape or NaN is cut in two
+        if len(rest) > limits.RECORD:
+            raise limits.too_long(str(path), "JSON value")
+        yield from _strict(text + comma)
+    yield from _strict(rest)
+
+
+def _strict(text: str) -> Iterator[str]:
+    text = _NAN.sub(r"\1null", text) if "NaN" in text else text
+    if _has_surrogates(text):
+        text = _ESCAPE.sub(lambda match: match[0] if match[1] else "\ufffd", text)
+    return (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))

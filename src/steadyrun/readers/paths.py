@@ -7,34 +7,20 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
 
 import xxhash
 
 from steadyrun.base import console
+from steadyrun.base.decoding import AnyPath, detect, read_blocks, read_head
 from steadyrun.base.files import expanded
 from steadyrun.errors import BadInput
-from steadyrun.readers import limits
-from steadyrun.readers.charsets import is_binary
-from steadyrun.readers.raw import AnyPath, read_blocks, read_head
+from steadyrun.readers import download, formats, splits
 from steadyrun.store.folder import holds_run
 
-Kind = Literal["text", "table", "json", "parquet", "tokens"]
-
-_KINDS: dict[str, Kind] = {
-    ".csv": "table",
-    ".tsv": "table",
-    ".tab": "table",
-    ".psv": "table",
-    ".json": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".npz": "tokens",
-}
-# What file managers and editors leave behind, beside the names that start with a dot.
-_LITTER = re.compile(r"__macosx|__pycache__|thumbs\.db|desktop\.ini|~\$.*|.*~", re.IGNORECASE)
+# Hidden files, and what file managers, editors and `datasets` leave behind.
+_LITTER = re.compile(
+    r"(?is)\..*|__macosx|__pycache__|thumbs\.db|desktop\.ini|~\$.*|.*~|cache-\w+\.arrow"
+)
 _WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
 
 
@@ -46,23 +32,34 @@ def named(item: str) -> tuple[str | None, str]:
     return match[1], match[2]
 
 
-def extension(path: AnyPath) -> str:
-    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
-
-
-def kind(path: AnyPath) -> Kind:
-    return _KINDS.get(extension(path), "text")
-
-
 def find_files(paths: Iterable[AnyPath]) -> list[Path]:
-    """The files that `paths` name, sorted, each once. A file named outright is never skipped."""
+    """The files that `paths` name, sorted, each once. A file named outright is never skipped.
+
+    A folder with splits stands for its training split.
+    """
     found: dict[Path, Path] = {}
-    for item in paths:
-        for file in _expand(os.fspath(item)):
+    for item in map(os.fspath, paths):
+        for file in splits.choose(item, *_expand(item), splits.TRAIN):
+            formats.check_file(file)
             found.setdefault(file.resolve(), file)
     if not found:
         raise BadInput("No data was given. Name a file, a folder or a pattern.")
     return sorted(found.values())
+
+
+def scored_files(item: str) -> list[str]:
+    """What to score of `item`: its validation or else its test split, if it has splits."""
+    with console.quiet(True):
+        folder, files = _expand(item)
+    if not splits.by_split(folder, files):
+        return [item]
+    return list(map(str, splits.choose(item, folder, files, splits.SCORED)))
+
+
+def validation_files(item: str) -> list[str]:
+    """The validation split of `item`, if it is a folder with one."""
+    with console.quiet(True):
+        return list(map(str, splits.by_split(*_expand(item)).get("validation", ())))
 
 
 def digest(files: Iterable[AnyPath]) -> str:
@@ -70,33 +67,35 @@ def digest(files: Iterable[AnyPath]) -> str:
     whole = xxhash.xxh3_128()
     for file in files:
         one = xxhash.xxh3_128()
-        for block in read_blocks(file, limits.PIECE, unpack=False):
+        for block in read_blocks(file, unpack=False):
             one.update(block)
         whole.update(one.digest())
     return whole.hexdigest()
 
 
-def _expand(item: str) -> list[Path]:
+def _expand(item: str) -> tuple[Path | None, list[Path]]:
+    """The folder that `item` names, if it names one, and its files."""
     if not item:
         raise BadInput("A data path is empty. Name a file, a folder or a pattern.")
-    path = expanded(item)
+    path = download.data_set(item) if item.startswith(download.SCHEME) else expanded(item)
     if not os.path.lexists(path):
         matches = _matches(path)
     elif path.is_dir():
         matches = _entries(path)
     else:
-        read_head(path)  # refuses pipes and unreadable files before any long work
-        return [path]
+        return None, [path]
 
     skipped: Counter[str] = Counter()
     files = list(_walk(matches, skipped, {Path(os.path.realpath(path))}))
     counts = ", ".join(f"{count:,} {why}" for why, count in sorted(skipped.items()))
     if not files:
+        for file in filter(Path.is_file, matches[:1]):
+            formats.refuse_unread(file)  # names the remedy for a folder of documents
         note = f" (skipped: {counts})" if skipped else ""
         raise BadInput(f"{item} holds no data files{note}. Name text, CSV, JSON or Parquet files.")
     if skipped:
         console.say(f"{item}: skipped {counts} file{'s' if skipped.total() > 1 else ''}")
-    return files
+    return (path if os.path.isdir(path) else None), files  # noqa: PTH112 (a name may be too long)
 
 
 def _matches(pattern: Path) -> list[Path]:
@@ -132,7 +131,7 @@ def _entries(folder: Path) -> list[Path]:
 
 def _walk(paths: Iterable[Path], skipped: Counter[str], seen: set[Path]) -> Iterator[Path]:
     for path in paths:
-        if path.name.startswith(".") or _LITTER.fullmatch(path.name):
+        if _LITTER.fullmatch(path.name):
             skipped["hidden"] += 1
         elif not (path.is_dir() or path.is_file()):
             skipped["special"] += 1
@@ -144,7 +143,14 @@ def _walk(paths: Iterable[Path], skipped: Counter[str], seen: set[Path]) -> Iter
                 yield from _walk(_entries(path), skipped, seen)
             elif not path.stat().st_size:
                 skipped["empty"] += 1
-            elif kind(path) == "text" and is_binary(read_head(path)):
-                skipped["binary"] += 1
+            elif formats.kind(path) == "text" and (what := _not_text(path)):
+                skipped[what] += 1
             else:
                 yield path
+
+
+def _not_text(path: Path) -> str | None:
+    head = read_head(path)
+    if formats.unread_format(path, head):
+        return formats.extension(path) or "binary"
+    return None if detect(head) else "binary"

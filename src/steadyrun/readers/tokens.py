@@ -1,88 +1,50 @@
-"""Token ids in `.npz` files. `np.load` would allocate whatever size a header claims."""
+"""Token ids in `.npz` files, one array at a time."""
 
-import contextlib
-import functools
-import io
-import math
 import tokenize
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from steadyrun.base.decoding import open_bytes
 from steadyrun.errors import BadInput
 from steadyrun.readers import limits
-from steadyrun.readers.parts import Document, Part, Streamed
-from steadyrun.readers.raw import open_bytes
+from steadyrun.readers.parts import Document, Part
 
-_LONGEST_HEADER = 4096
 # What zipfile and NumPy's parser of headers raise at damage.
-_DAMAGE = (
-    *(zipfile.BadZipFile, tokenize.TokenError),
-    *(ValueError, RuntimeError, SyntaxError, TypeError, OverflowError),
-)
+_DAMAGE = (zipfile.BadZipFile, tokenize.TokenError, RuntimeError, SyntaxError, OverflowError)
 
 
 def read_arrays(path: Path) -> Iterator[Document]:
     """Each array that is not empty, in the order of the file."""
-    with _opened(path) as archive:
-        for member in archive.infolist():
-            where = f"{path}:{member.filename.removesuffix('.npy')}"
-            if member.file_size > limits.PIECE:
-                yield Document(where, Streamed(functools.partial(_reopen, path, member, where)))
-            elif parts := tuple(_read(archive, member, where)):
-                yield Document(where, parts)
+    for name, array in _arrays(path):
+        where, ids = f"{path}:{name}", array.reshape(-1)
+        if not ids.size:
+            continue
+        if array.dtype.kind not in "iu" or ids.size != max(array.shape, default=0):
+            raise BadInput(
+                f"{where}: expected a row of token ids, but found {array.dtype} of shape "
+                f"{array.shape}. Save each document as its own array: np.savez(file, *documents)."
+            )
+        if ids.min() < 0:
+            raise BadInput(f"{where}: {ids.min()} is not a token id. Remove any padding.")
+        yield Document(
+            where, [Part(ids[at : at + limits.PIECE]) for at in range(0, ids.size, limits.PIECE)]
+        )
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+def _arrays(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     with open_bytes(path) as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                yield archive
-        except BadInput:
-            raise
-        except _DAMAGE as error:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                if sum(each.file_size for each in archive.zip.infolist()) <= limits.unpacked(path):
+                    yield from ((name, np.asarray(archive[name])) for name in archive.files)
+                    return
+        except MemoryError:
+            pass
+        except (*_DAMAGE, ValueError, TypeError) as error:
             raise BadInput(
-                f"{path} is not a whole .npz file ({error!s:.200}). Copy it again."
+                f"{path} is not a whole .npz file of integers ({error!s:.200}). Save it again."
             ) from None
-
-
-def _reopen(path: Path, member: zipfile.ZipInfo, where: str) -> Iterator[Part]:
-    with _opened(path) as archive:
-        yield from _read(archive, member, where)
-
-
-def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, where: str) -> Iterator[Part]:
-    # zipfile unpacks the other methods without bound, and NumPy does not write them.
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError("its compression is not NumPy's")
-    with archive.open(member) as file:
-        head = io.BytesIO(file.read(_LONGEST_HEADER))
-        shape, dtype = _header(head)
-        count = math.prod(shape)
-        if count == 0:
-            return
-        if dtype.kind not in "iu" or count != max(shape, default=0):
-            raise BadInput(
-                f"{where}: expected a row of token ids, but found {dtype} of shape {shape}. "
-                "Save each document as its own array of integers: np.savez(file, *documents)."
-            )
-        if head.tell() + count * dtype.itemsize != member.file_size:
-            raise ValueError("an array is not the size that its header gives")
-        file.seek(head.tell())
-        while block := file.read(limits.PIECE):
-            ids = np.frombuffer(block, dtype).astype(np.int64)
-            if ids.min() < 0:
-                raise BadInput(f"{where}: {ids.min()} is not a token id. Remove any padding.")
-            yield Part(ids)
-
-
-def _header(head: io.BytesIO) -> tuple[tuple[int, ...], np.dtype[np.generic]]:
-    npy = np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
-    with warnings.catch_warnings(action="ignore"):  # about files from Python 2
-        shape, _, dtype = read(head)
-    return shape, dtype
+    raise limits.too_packed(path)

@@ -16,16 +16,16 @@ from steadyrun import readers
 from steadyrun.base import cache, console, files
 from steadyrun.base.settings import pick
 from steadyrun.errors import BadInput
-from steadyrun.readers import Document, Documents, Part, Reading
-from steadyrun.readers.paths import extension
+from steadyrun.readers import Account, Document, Documents, Part, Reading
+from steadyrun.readers.account import counted as counted
+from steadyrun.readers.formats import extension, is_compressed
 from steadyrun.text import cutting, token_file, tokenising
 from steadyrun.text.token_file import TokenFile, is_token_file
 from steadyrun.text.tokenizer import Tokenizer, character_tokenizer, tokenizer_from_files
 
 CHAR = "char"
 
-_KINDS_SHOWN = 3
-_PACKED = (".gz", ".parquet", ".pq", ".npz")  # their size says little about their text
+_UNPACKED = ("text", "table", "json")  # the kinds of file whose size tells how much text they hold
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,7 @@ class Source:
     @classmethod
     def find(cls, paths: Sequence[str], options: Reading) -> Self:
         found = readers.find_files(paths)
-        label = Path(paths[0]).name + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-        return cls(label, tuple(found), pick(Reading, vars(options)))
+        return cls(readers.label(paths), tuple(found), pick(Reading, vars(options)))
 
     @property
     def encoded(self) -> list[TokenFile]:
@@ -52,7 +51,8 @@ class Source:
             return encoded[0].verify()
         # A file's extension decides how it is read, but nothing else of its name does.
         readings = [(extension(path), path.suffix.lower()) for path in self.files]
-        parts = [token_file.FORMAT, readers.digest(self.files), readings, tokenizer.fingerprint]
+        versions = token_file.FORMAT, readers.VERSION
+        parts = [versions, readers.digest(self.files), readings, tokenizer.fingerprint]
         key = files.checksum(json.dumps([*parts, dataclasses.asdict(self.options)]).encode())
         return cache.fetch(
             "tokens",
@@ -63,15 +63,16 @@ class Source:
 
     def write(self, path: Path, tokenizer: Tokenizer, /, **notes: Any) -> None:
         self._encoded_by(tokenizer)
-        notes["detected"] = detected = Counter[str]()
-        with self.documents("Tokenising", detected) as documents:
+        account = Account()
+        notes |= {"detected": account.layouts, "left out": account.left_out}
+        with self.documents("Tokenising", account) as documents:
             stretches = tokenising.tokenise(self._not_empty(documents), tokenizer)
             token_file.write(path, stretches, tokenizer, notes)
 
     @contextlib.contextmanager
-    def documents(self, doing: str, detected: Counter[str]) -> Iterator[Iterator[Document]]:
-        """Those of every file, under a progress bar. `detected` counts the kinds of file."""
-        is_packed = any(path.suffix.lower() in _PACKED for path in self.files)
+    def documents(self, doing: str, account: Account) -> Iterator[Iterator[Document]]:
+        """Those of every file, under a progress bar. Each file is entered in `account`."""
+        is_packed = any(is_compressed(p) or readers.kind(p) not in _UNPACKED for p in self.files)
         total = None if is_packed else sum(path.stat().st_size for path in self.files)
 
         def watched(parts: Iterable[Part]) -> Iterator[Part]:
@@ -82,22 +83,17 @@ class Source:
 
         def read() -> Iterator[Document]:
             for documents in map(self._read, self.files):
-                detected[documents.description] += 1
                 yield from (Document(each.where, watched(each.parts)) for each in documents)
+                account.add(documents.description, documents.left_out)
 
         with console.progress(f"{doing} {self.label}", total) as advance:
             yield read()
 
     def describe(self, tokens: TokenFile) -> str:
-        """What was detected, in a line."""
-        kinds = Counter(tokens.notes["detected"])
-        if kinds.total() == 1:
-            (what,) = kinds
-        else:
-            shown = [f"{counted(n, 'file')} of {k}" for k, n in kinds.most_common(_KINDS_SHOWN)]
-            what = "; ".join(shown) + (" and others" if len(kinds) > _KINDS_SHOWN else "")
+        """What was read and what was left out, in a line."""
+        account = Account(*(Counter(tokens.notes.get(key)) for key in ("detected", "left out")))
         amounts = f"{counted(len(tokens.ends), 'document')}, {counted(len(tokens), 'token')}"
-        return f"{self.label}: {what}; {amounts}"
+        return account.describe(self.label, amounts)
 
     def _read(self, path: Path) -> Documents:
         if is_token_file(path):
@@ -139,7 +135,7 @@ def covering_tokenizer(sources: Sequence[Source]) -> Tokenizer:
         return tokenizer_from_files({k: v.encode() for k, v in file.notes["characters"].items()})
     seen, with_end = set[str](), False
     for source in sources:
-        with source.documents("Reading", Counter()) as documents:
+        with source.documents("Reading", Account()) as documents:
             characters, has_several = tokenising.characters_of(documents)
         seen, with_end = seen | characters, with_end or has_several
     return character_tokenizer(seen, with_end=with_end)
@@ -150,10 +146,6 @@ def tokenizer_notes(name: str, tokenizer: Tokenizer) -> Mapping[str, Any]:
     if name != CHAR:
         return {"tokenizer": name}
     return {"tokenizer": name, "characters": {k: v.decode() for k, v in tokenizer.files().items()}}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _stored(file: TokenFile) -> Iterator[Document]:

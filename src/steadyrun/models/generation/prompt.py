@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING
 
-from steadyrun.base import console
+from steadyrun.base import console, decoding
 from steadyrun.errors import BadInput
 from steadyrun.readers import read_text
 
@@ -22,7 +21,7 @@ def read_end(path: str, length: int) -> str:
         for piece in read_text(path):
             text = (text + piece)[-length:]
     except BadInput as error:
-        cause = re.split(r"\.( [A-Z]|$)", str(error))[0]  # its remedies are flags for data
+        cause = decoding.cause(error)
         raise BadInput(f"{cause}. Give --prompt-file a text file, best in UTF-8.") from None
     return text
 

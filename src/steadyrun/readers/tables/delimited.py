@@ -1,147 +1,124 @@
-"""CSV and TSV as people and spreadsheets save them."""
+"""CSV and TSV as people and spreadsheets save them: the separator is the one that cuts evenly."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from steadyrun.base.decoding import encoding_name
 from steadyrun.errors import BadInput
-from steadyrun.readers.charsets import encoding_name
-from steadyrun.readers.paths import extension
-from steadyrun.readers.settings import separator_character
-from steadyrun.readers.tables.dialect import Dialect, Line, Record, first_records, usual_width
-from steadyrun.readers.tables.header import USUAL_NAMES, count_titles, starts_with_header
-from steadyrun.readers.tables.table import Row, Table, column_names, plain_name, take_sample
+from steadyrun.readers import limits
+from steadyrun.readers.formats import extension
+from steadyrun.readers.settings import SEPARATORS, separator_character
+from steadyrun.readers.tables.dialect import BrokenRow, split
+from steadyrun.readers.tables.grid import Grid, as_table
+from steadyrun.readers.tables.header import Record, count_titles, starts_with_header, usual_width
+from steadyrun.readers.tables.table import Table, count_words, plain_name, take_sample
 from steadyrun.readers.text import read_lines
 
-_CANDIDATES = "\t,;|"
-_BY_EXTENSION = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
-_DECLARATION = re.compile(r'"?sep=([^"])"?[\t,; ]*', re.IGNORECASE)  # Excel's first line
+_BY_EXTENSION = {".tsv": "\t", ".tab": "\t", ".psv": "|"}
+_NAMES = {character: name for name, character in SEPARATORS.items()}
+_DECLARATION = re.compile(r'"?sep=([^"\0])"?[\t,; ]*', re.IGNORECASE)  # Excel's first line
+_QUOTED = re.compile(r'"[^"]*("|$)')
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """One way to read the start of a file."""
+class _Cut(Grid):
+    """The file as one separator cuts it."""
 
-    dialect: Dialect
-    titles: int
-    records: list[Record]  # a sample, from below the titles
+    separator: str
+    padded: bool  # a space follows each separator
 
     @property
     def width(self) -> int:
-        return len(self.records[0][1]) if self.records else 0
+        return len(self.sample[0][1]) if self.sample else 0
 
     @property
     def fit(self) -> float:
         """The share of records that are as wide as the first."""
-        return sum(len(cells) == self.width for _, cells in self.records) / len(self.records)
+        return sum(len(cells) == self.width for _, cells in self.sample) / len(self.sample)
 
 
 def open_delimited(
     path: Path, encoding: str, separator: str | None, header: bool | None, names: Collection[str]
 ) -> Table:
-    declared = _DECLARATION.fullmatch(next(read_lines(path, encoding), (1, ""))[1])
-    names = USUAL_NAMES | set(map(plain_name, names))
+    start = [line for _, line in take_sample(read_lines(path, encoding), lambda line: len(line[1]))]
+    declared = _DECLARATION.fullmatch(start[0]) if start else None
+    bare = _QUOTED.sub('""', "\n".join(start[bool(declared) :]))
 
-    def lines() -> Iterator[Line]:
-        return itertools.islice(read_lines(path, encoding), bool(declared), None)
+    def cut_by(mark: str) -> _Cut:
+        is_tight = mark in "\t\n" or re.search(f'{re.escape(mark)}[^ "\n]', bare)
+        padded = f"{mark} " in bare and not is_tight
 
-    start = take_sample(lines(), lambda line: len(line[1]))
+        def records() -> Iterator[Record]:
+            lines = itertools.islice(read_lines(path, encoding), bool(declared), None)
+            return limits.filled(path, split(path, lines, mark, padded), _is_filled)
 
-    def try_separator(character: str) -> _Layout:
-        dialect = Dialect.of(character, start)
-        records = first_records(path, lines(), dialect)
-        titles = 0 if header is False else count_titles(records, names, certain=bool(header))
-        return _Layout(dialect, titles, records[titles:])
+        def sound() -> Iterator[Record]:
+            with contextlib.suppress(BrokenRow):  # it is reported when the table is read
+                yield from records()
 
-    if given := separator or (declared and declared[1]):
-        layout = try_separator(_character(given))
+        sample = take_sample(sound(), lambda record: sum(map(len, record[1])))
+        return _Cut(records, sample, count_titles(sample, names, header), mark, padded)
+
+    if separator or declared:
+        cut = cut_by(separator_character(separator) if separator else declared[1])  # type: ignore[index]
     else:
-        layout = _best(path, [try_separator(character) for character in _CANDIDATES], names)
-    if not layout.records:
-        next(layout.dialect.split(path, lines()), None)  # raises if the first row is broken
+        cut = _best(path, {mark: cut_by(mark) for mark in "\t,;|"}, names)
+        if cut.padded and cut.width > 1 and _may_be_sentences(cut, header, names):
+            raise BadInput(
+                f"{path}:{cut.sample[0][0]}: each {_NAMES[cut.separator]} may part two cells, or "
+                f"belong to a sentence. Give --separator {_NAMES[cut.separator]}, or --separator "
+                "line to keep the lines whole."
+            )
+    if not cut.sample:
+        next(cut.records(), None)  # raises if the first row is broken
         raise BadInput(f"{path} holds no rows. Name a file with data in it.")
-
-    first_line, first = layout.records[0]
-    has_header = starts_with_header(layout.records, names) if header is None else header
-    if has_header is None:
-        raise BadInput(
-            f"{path}:{first_line}: cannot tell whether this row names the columns or is data. "
-            "Give --header or --no-header."
-        )
-    width = _used_width(layout.records) if has_header else len(first)
-    columns = column_names(first[:width] if has_header else [""] * width)
-
-    def rows() -> Iterator[Row]:
-        records = layout.dialect.split(path, lines())
-        for line, cells in itertools.islice(records, layout.titles, None):
-            if has_header and cells == first:  # files joined end to end repeat it
-                continue
-            if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
-                raise BadInput(
-                    f"{path}:{line}: this row has {len(cells)} "
-                    f"{'cells' if len(cells) > 1 else 'cell'}, but "
-                    f"line {first_line} has {width}. Mend the row, quoting any cell that holds a "
-                    f"{layout.dialect.name}, or give --separator ('line' for one cell per line)."
-                )
-            yield Row(path, line, dict(zip(columns, cells, strict=False)))
-
-    facts = [
-        encoding_name(encoding),
-        f"{layout.dialect.name}-separated" if width > 1 else "one column",
-        f"header on line {first_line}" if has_header else "no header",
-    ]
-    return Table(path, columns, has_header, ", ".join(facts), rows)
+    name = _NAMES.get(cut.separator, repr(cut.separator))
+    facts = f"{encoding_name(encoding)}, {f'{name}-separated' if cut.width > 1 else 'one column'}"
+    remedy = (
+        f"Mend the row, quoting any cell that holds a {name}, or give --separator "
+        "('line' for one cell per line)"
+    )
+    return as_table(path, cut, header, names, facts, remedy)
 
 
-def _character(separator: str) -> str:
-    try:
-        return separator_character(separator)
-    except ValueError as error:
-        raise BadInput(f"Bad separator (--separator) {separator!r}: {error}.") from None
+def _is_filled(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
 
 
-def _best(path: Path, layouts: list[_Layout], names: Collection[str]) -> _Layout:
-    """The layout that cuts the rows evenly. A known header, then the tab, settles a tie."""
-    expected = _BY_EXTENSION.get(extension(path), ",")
-    fallback = layouts[_CANDIDATES.index(expected)]
+def _best(path: Path, cuts: dict[str, _Cut], names: Collection[str]) -> _Cut:
+    """The cut that is even. A known header, then the tab, settles a tie."""
+    expected = cuts[_BY_EXTENSION.get(extension(path), ",")]
 
-    def rank(layout: _Layout) -> tuple[float, ...]:
-        named = any(plain_name(cell[:100]) in names for cell in layout.records[0][1])
-        is_tab = layout.dialect.separator == "\t"
+    def rank(cut: _Cut) -> tuple[float, ...]:
+        named = any(plain_name(cell[:100]) in names for cell in cut.sample[0][1])
         # A sample that broke off at once fits well, but shows nothing.
-        return named, layout.fit > 0.9, min(len(layout.records), 3), is_tab, layout.fit
+        length = min(len(cut.sample), 3)
+        return named, cut.fit > 0.9, length, cut.separator == "\t", cut.fit, not cut.padded
 
-    def is_plausible(layout: _Layout) -> bool:
-        if layout.width < 2:
-            return False
+    def is_plausible(cut: _Cut) -> bool:
         # Verse has a semicolon in most lines, but is no table.
-        is_prose = layout.dialect.padded and not starts_with_header(layout.records, names)
-        return layout is fallback or (
-            layout.width == usual_width(layout.records) and layout.fit > 0.5 and not is_prose
-        )
+        is_prose = cut.padded and not starts_with_header(cut.sample, names)
+        return cut.width == usual_width(cut.sample) and cut.fit > 0.5 and not is_prose
 
-    plausible = [layout for layout in layouts if is_plausible(layout)]
-    if not plausible:
-        return fallback
-    best = max(map(rank, plausible))
-    tied = [layout for layout in plausible if rank(layout) == best]
-    tied = [layout for layout in tied if not layout.dialect.padded] or tied
+    plausible = [c for c in cuts.values() if c.width > 1 and (c is expected or is_plausible(c))]
+    tied = [cut for cut in plausible if rank(cut) == max(map(rank, plausible))]
     if len(tied) > 1:
         raise BadInput(
-            f"{path}:{tied[0].records[0][0]}: the cells could be parted by "
-            f"{' or '.join(layout.dialect.name for layout in tied)}. Give --separator."
+            f"{path}:{tied[0].sample[0][0]}: the cells could be parted by "
+            f"{' or '.join(_NAMES[cut.separator] for cut in tied)}. Give --separator."
         )
-    return tied[0]
+    return tied[0] if tied else expected
 
 
-def _used_width(records: list[Record]) -> int:
-    """The header's width without the blank columns that spreadsheets leave on the right."""
-    width = len(records[0][1])
-    return max(
-        number
-        for _, cells in records
-        for number, cell in enumerate(cells[:width], 1)
-        if cell.strip()
+def _may_be_sentences(cut: _Cut, header: bool | None, names: Collection[str]) -> bool:
+    """Whether nothing shows a table: no header, and no column of labels or numbers."""
+    if header or (header is None and starts_with_header(cut.sample, names)):
+        return False
+    columns = zip(*(cells for _, cells in cut.sample), strict=False)
+    return all(
+        2 * len(set(cells)) > len(cells) and max(map(count_words, cells)) > 1 for cells in columns
     )

@@ -5,22 +5,24 @@ import statistics
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from steadyrun.readers.tables.dialect import Record, usual_width
 from steadyrun.readers.tables.table import TEXT_NAMES, count_words, plain_name
+
+Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 USUAL_NAMES = frozenset(TEXT_NAMES) | {
     *("label", "labels", "target", "class", "category", "sentiment", "click", "clicked"),
     *("id", "title", "prompt", "completion", "response", "instruction", "question", "answer"),
 }
 
+_LABEL_LIKE = {*TEXT_NAMES, "question", "answer", "instruction", "response", "prompt", "title"}
 _TITLE_ROWS = 20
 _NUMBER = re.compile(r"[-+−]?[$€£]?[.,]?\d[\d.,:/ -]*([eE][-+]?\d+)?%?")  # dates and times too
 _MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "\\n", "#n/a", "inf"})
 
 
-def count_titles(records: Sequence[Record], names: Collection[str], *, certain: bool) -> int:
-    """How many records stand above the header, which the user may be `certain` is there."""
-    for index in range(1, min(_TITLE_ROWS + 1, len(records) - 1)):
+def count_titles(records: Sequence[Record], names: Collection[str], header: bool | None) -> int:
+    """How many records stand above the header. `header` is what the user said of it."""
+    for index in range(1, 0 if header is False else min(_TITLE_ROWS + 1, len(records) - 1)):
         above, rest = records[:index], records[index:]
         line, cells = rest[0]
         if len(cells) != usual_width(rest) or any(title == cells for _, title in above):
@@ -36,7 +38,7 @@ def count_titles(records: Sequence[Record], names: Collection[str], *, certain: 
             return index
         if is_narrower and not _has_usual_name(records, names):
             verdict = starts_with_header(rest, names)
-            if verdict or (certain and verdict is None):
+            if verdict or (header and verdict is None):
                 return index
     return 0
 
@@ -55,12 +57,25 @@ def starts_with_header(records: Sequence[Record], names: Collection[str]) -> boo
     return True if votes["odd one out"] > votes["sentence"] else None
 
 
+def usual_width(records: Sequence[Record]) -> int:
+    """The commonest number of cells; of equals, the largest."""
+    counts = Counter(len(cells) for _, cells in records)
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
 def _has_usual_name(records: Sequence[Record], names: Collection[str]) -> bool:
-    tops = [(plain_name(top[:100]), top, below) for top, below in _columns(records)]
-    # In a row of data, "comment" or "question" may be a label.
-    return any(name in names and below.count(top) <= 1 for name, top, below in tops) and not any(
+    tops = _columns(records)
+    named = {plain_name(top[:100]): below for top, below in tops if below.count(top) <= 1}
+    found = [name for name in named if name in names]
+    # In a row of data, "comment" or "question" may be a label. In a survey, a question is a name.
+    may_be_label = all(
+        name in _LABEL_LIKE and all(count_words(cell) < 3 for cell in named[name]) for name in found
+    )
+    if may_be_label and any(top.endswith("?") for top, _ in tops):
+        return False
+    return bool(found) and not any(
         _vote(top, below) in ("sentence", "long sentence") and not top.endswith("?")
-        for _, top, below in tops
+        for top, below in tops
     )
 
 

@@ -1,66 +1,61 @@
-"""Records in JSON: one per line, in a list, or in a list within an object."""
+"""Records in JSON: one per line, in a list, in a list within an object, or in columns."""
 
-from collections.abc import Iterator
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from steadyrun.base import decoding
 from steadyrun.errors import BadInput
-from steadyrun.readers.charsets import encoding_name
+from steadyrun.readers import json_values, limits
 from steadyrun.readers.dialogue import CHAT_NAMES, is_turn
-from steadyrun.readers.json_values import Scanner
-from steadyrun.readers.paths import extension
-from steadyrun.readers.tables.table import Row, Table, plain_name, take_sample
+from steadyrun.readers.formats import extension
+from steadyrun.readers.tables.frames import frame_records, is_frame
+from steadyrun.readers.tables.table import Row, Table, plain_name
 
 _LIST_NAMES = ("data", "records", "rows", "items", "examples", "documents", "results")
 
+_Values = Callable[[], Iterable[tuple[int, Any]]]  # each with its line, or its number in a list
+
 
 def open_json(path: Path, encoding: str) -> Table:
-    def scan() -> Scanner:
-        return Scanner(path, encoding)
-
-    opener = scan().peek()
-    may_wrap = opener == "{" and extension(path) == ".json"
-    wrapper = _wrapping_key(path, scan()) if may_wrap else None
-    is_list = opener == "[" and not _has_lists_as_lines(scan())
+    layout, values = _values(path, encoding)
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        scanner = scan()
-        if wrapper is not None:
-            values = _wrapped(scanner, wrapper)
-        else:
-            values = _listed(scanner) if is_list else _lines(scanner)
-        for line, value in values:
-            if cells := _cells(f"{path}:{line}", value):
+        for line, value in values():
+            if cells := value if type(value) is dict else _cells(f"{path}:{line}", value):
                 yield line, cells
 
-    sample = take_sample(records(), lambda record: len(str(record)))
-    if not sample:
+    columns: dict[str, None] = {}
+    spellings: dict[str, str] = {}  # a key is the column that was first spelled like it
+    for line, cells in records():
+        json_values.check_depth(path, line, [cells])
+        if not cells.keys() <= columns.keys():
+            new = [key for key in cells if plain_name(key) not in spellings]
+            columns |= dict.fromkeys(new)
+            spellings |= {plain_name(key): key for key in reversed(new)}
+            if len(columns) > limits.KEYS:
+                raise BadInput(f"{path}:{line}: this passes the limit of {limits.KEYS:,} keys.")
+    if not columns:
         raise BadInput(f"{path} holds no records. Name a file with data in it.")
-    spellings: dict[str, str] = {}
-    for _, cells in sample:
-        for key in cells:
-            spellings.setdefault(plain_name(key), key)
-    columns = dict.fromkeys([*sample[0][1], *spellings.values()])
 
     def rows() -> Iterator[Row]:
         for line, cells in records():
             if cells.keys() != columns.keys():
-                respelled = {spellings.get(plain_name(key), key): cells[key] for key in cells}
+                respelled = {
+                    spellings[plain_name(key)]: cells[key] for key in cells.keys() - columns
+                }
                 cells = columns | respelled | {key: cells[key] for key in cells if key in columns}
             yield Row(path, line, cells)
 
-    if wrapper is not None:
-        layout = f"JSON, the list {wrapper[:40]!r}"
-    else:
-        layout = "JSON list" if is_list else "JSON Lines"
-    return Table(path, tuple(columns), True, f"{encoding_name(encoding)}, {layout}", rows)
+    return Table(path, tuple(columns), True, f"{decoding.encoding_name(encoding)}, {layout}", rows)
 
 
 def _cells(where: str, value: Any) -> dict[str, Any] | None:
-    if value is None or isinstance(value, dict):
-        return value
-    if isinstance(value, str):
-        return {"text": value}
+    if isinstance(value, str | None):
+        return None if value is None else {"text": value}
     if not isinstance(value, list):
         raise BadInput(f"{where}: a record must be an object or a string, not {value!r:.40}.")
     if value and is_turn(value[0]):
@@ -68,63 +63,77 @@ def _cells(where: str, value: Any) -> dict[str, Any] | None:
     return {str(number): cell for number, cell in enumerate(value, 1)}
 
 
-def _lines(scanner: Scanner) -> Iterator[tuple[int, Any]]:
-    while scanner.peek():
-        yield scanner.line, scanner.value(is_line=True)
+def _values(path: Path, encoding: str) -> tuple[str, _Values]:
+    """The layout in words, and what reads the values that are records."""
+    pieces = decoding.read_text(path, encoding)
+    text, is_json = next(pieces, ""), extension(path) == ".json"
+    start = text.lstrip("\ufeff \t\n")
+    if _has_lines(start, is_json):
+        return "JSON Lines", lambda: json_values.parse_lines(path, encoding)
+    while len(text) <= limits.WHOLE and (piece := next(pieces, "")):
+        text += piece
+    stream = functools.partial(json_values.stream, path, encoding)
+    whole = list(json_values.parse(path, text)) if len(text) <= limits.WHOLE else None
+
+    def items(key: str | None) -> Iterable[tuple[int, Any]]:
+        if whole is None:
+            return enumerate(stream("item" if key is None else f"{key}.item"), 1)
+        lists = [value if key is None else value[key] for _, value in whole]
+        if not all(isinstance(each, list) for each in lists):
+            raise BadInput(f"{path} is not valid JSON (more follows the list). Mend it.")
+        return enumerate((item for each in lists for item in each), 1)
+
+    if start.startswith("["):
+        return "JSON list", lambda: items(None)
+    outer = _outline(stream(None)) if whole is None else whole[0][1] if len(whole) == 1 else None
+    if is_json and isinstance(outer, dict):
+        if is_frame(outer) and (frame := frame_records(outer if whole else next(stream("")))):
+            return "JSON in columns", lambda: enumerate(frame, 1)
+        if (key := _wrapping_key(path, outer)) is not None:
+            return f"JSON, the list {key[:40]!r}", lambda: items(key)
+    return "JSON Lines", lambda: enumerate(stream(""), 1) if whole is None else whole
 
 
-def _listed(scanner: Scanner) -> Iterator[tuple[int, Any]]:
-    while scanner.peek() == "[":
-        yield from scanner.items()
-    if scanner.peek():
-        raise scanner.broken("more follows the list")
+def _has_lines(start: str, is_json: bool) -> bool:
+    first, _, rest = start.partition("\n")
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(first)
+        if rest.strip():
+            return True
+    return not (is_json or first.startswith("[") or first.strip() == "{")
 
 
-def _wrapped(scanner: Scanner, wrapper: str) -> Iterator[tuple[int, Any]]:
-    scanner.peek()
-    for key in scanner.keys():  # noqa: SIM118 (not a dict)
-        if key == wrapper and scanner.peek() == "[":
-            yield from scanner.items()
-        else:
-            _skip(scanner)
+def _outline(events: Iterable[tuple[str, Any]]) -> dict[str, Any] | None:
+    """A large object with stand-ins for its members and their first items; None if more follows."""
+    outline: dict[str, Any] = {}
+    depth, key = 0, ""
+    for event, value in events:
+        depth -= event in ("end_map", "end_array")
+        if depth == 0 and outline and event != "end_map":
+            return None
+        if depth == 1 and event == "map_key":
+            key = value
+        elif depth == 1 and not event.startswith("end"):
+            outline[key] = {"start_map": {}, "start_array": []}.get(event, value)
+        elif depth == 2 and outline.get(key) == []:
+            outline[key] = [{"start_map": {}, "start_array": []}.get(event, value)]
+        depth += event in ("start_map", "start_array")
+    return outline
 
 
-def _skip(scanner: Scanner) -> Any:
-    """Pass a value, a list item by item. Return it, or a list of the first item alone."""
-    if scanner.peek() != "[":
-        return scanner.value()
-    first: list[Any] = []
-    for _, item in scanner.items():
-        first = first or [item]
-    return first
-
-
-def _has_lists_as_lines(scanner: Scanner) -> bool:
-    """Whether the first list is one record of many: it has one line, and more follows."""
-    line = scanner.peek() and scanner.line
-    return all(at == line for at, _ in scanner.items()) and bool(scanner.peek())
-
-
-def _wrapping_key(path: Path, scanner: Scanner) -> str | None:
-    """The key of the records, if the file is one object around them and not itself a record."""
-    line = scanner.peek() and scanner.line
-    members = {key: _skip(scanner) for key in scanner.keys()}  # noqa: SIM118 (not a dict)
-    if scanner.peek():
-        return None
+def _wrapping_key(path: Path, members: dict[str, Any]) -> str | None:
+    """The key of the records, if the object stands around them and is not itself a record."""
     lists = {key: value[0] for key, value in members.items() if isinstance(value, list) and value}
     texts = {plain_name(key) for key, value in members.items() if isinstance(value, str)}
-    if texts & {"text", "content", "body", "prompt"} or any(
-        is_turn(first) and plain_name(key) in (*CHAT_NAMES, "prompt")
-        for key, first in lists.items()
-    ):
+    chats = {plain_name(key) for key, first in lists.items() if is_turn(first)}
+    if texts & {"text", "content", "body", "prompt"} or chats & {*CHAT_NAMES, "prompt"}:
         return None
     usual = [key for key in lists if plain_name(key) in _LIST_NAMES]
     of_objects = [key for key, first in lists.items() if isinstance(first, dict)]
     of_texts = [key for key, first in lists.items() if isinstance(first, str)]
-    candidates = usual or of_objects or of_texts
-    if len(candidates) > 1:
+    if len(candidates := usual or of_objects or of_texts) > 1:
         raise BadInput(
-            f"{path}:{line}: this object holds several lists ({', '.join(candidates)[:200]}). "
+            f"{path}: this object holds several lists ({', '.join(candidates)[:200]}). "
             "Save the records to read as a file of their own."
         )
     return candidates[0] if candidates else None

@@ -6,7 +6,7 @@ import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,12 +25,12 @@ TEXT_NAMES = (
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]{1,2}|(?<!\S)\W?[^\W\d_]")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes three times as long to make
 class Row:
-    """`cells` has every column of the table: text from CSV, any value from JSON and Parquet."""
+    """`cells` has every column of the table: text from CSV, any value from other formats."""
 
     path: Path
-    line: int  # where the row starts; in Parquet, its number
+    line: int  # where the row starts; in Parquet, Arrow and JSON lists, its number
     cells: Mapping[str, Any]
 
     @property
@@ -47,6 +47,8 @@ class Table:
     has_header: bool
     description: str
     rows: Callable[[], Iterator[Row]]
+    # How many rows were left out, by reason. It is complete once the rows have been read.
+    left_out: Counter[str] = field(default_factory=Counter)
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows()
@@ -96,6 +98,11 @@ class Table:
             raise self._unsettled("cannot tell which column holds the text", flag)
         return candidates[0]
 
+    def unused(self, *used: str | None) -> str:
+        """The end of a description, which names the other columns."""
+        others = [name for name in self.columns if name not in used]
+        return f", not used: {listed(others)}" if others else ""
+
     def _words(self, column: str) -> float:
         """How many words the column's cells start with, on average."""
         cells = (row.cells[column] for row in self.sample)
@@ -117,6 +124,11 @@ class Table:
 def plain_name(name: str) -> str:
     """A column's name without the differences that people do not mean."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    shown = [repr(name[:40]) for name in names]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
 
 
 def count_words(text: str) -> int:

@@ -1,0 +1,95 @@
+"""The first sheet of an Excel workbook that holds anything."""
+
+import contextlib
+import datetime
+import itertools
+import warnings
+import zipfile
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from steadyrun.base import console
+from steadyrun.base.decoding import open_bytes
+from steadyrun.errors import BadInput, require
+from steadyrun.readers import limits
+from steadyrun.readers.tables.grid import Grid, as_table
+from steadyrun.readers.tables.header import count_titles
+from steadyrun.readers.tables.table import Table, listed, take_sample
+
+_Record = tuple[int, list[Any]]
+
+
+def open_excel(path: Path, header: bool | None, names: Collection[str]) -> Table:
+    with _opened(path) as book:
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        titles = [sheet.title for sheet in visible if next(_records(path, sheet), None)]
+        if not titles:
+            raise BadInput(f"{path} holds no rows. Name a file with data in it.")
+        start = take_sample(_records(path, book[titles[0]]), lambda record: len(str(record)))
+    if len(titles) > 1:
+        console.warn(
+            f"{path}: reading the sheet {titles[0]!r}, and not {listed(titles[1:])}. "
+            "To read another, move it to the front or save it as a file of its own."
+        )
+    width = max(len(cells) for _, cells in start)
+
+    def padded(cells: list[Any]) -> list[Any]:
+        return cells + [""] * (width - len(cells))
+
+    def records() -> Iterator[_Record]:
+        with _opened(path) as book:
+            yield from ((line, padded(cells)) for line, cells in _records(path, book[titles[0]]))
+
+    sample = [(line, list(map(str, padded(cells)))) for line, cells in start]
+    grid = Grid(records, sample, count_titles(sample, names, header))
+    return as_table(path, grid, header, names, f"Excel, sheet {titles[0]!r}", "Mend the row")
+
+
+def _records(path: Path, sheet: Any) -> Iterator[_Record]:
+    """The rows that are not blank, without the blank cells at their ends."""
+    sheet.reset_dimensions()  # some programs state a wrong size, which would cut the table
+    rows = enumerate(sheet.iter_rows(values_only=True), 1)
+
+    def some() -> list[_Record]:
+        with warnings.catch_warnings(action="ignore"):  # about features that it could not save
+            return [(line, _trimmed(row)) for line, row in itertools.islice(rows, 256)]
+
+    return limits.filled(path, itertools.chain.from_iterable(iter(some, [])), len)
+
+
+def _trimmed(row: Sequence[Any]) -> list[Any]:
+    cells = list(map(_cell, row))
+    while cells and not str(cells[-1]).strip():
+        cells.pop()
+    return cells
+
+
+def _cell(value: Any) -> Any:
+    """Numbers stay numbers, so that no decimal mark has to be told."""
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r")
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else value
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    openpyxl = require("openpyxl", "excel")
+    with open_bytes(path) as file:
+        try:
+            if sum(e.file_size for e in zipfile.ZipFile(file).infolist()) > limits.unpacked(
+                path, 50
+            ):
+                raise limits.too_packed(path)
+            with warnings.catch_warnings(action="ignore"):
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            yield book
+        except BadInput:
+            raise
+        except Exception as error:  # openpyxl passes on whatever its parsers raise
+            raise BadInput(
+                f"{path} is not a whole Excel workbook, or has a password ({error!s:.200}). "
+                "Save it again as .xlsx or CSV."
+            ) from None
