@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from steadyrun.hooks.mirror import Mirror as Mirror
     from steadyrun.hooks.notify import Notify as Notify
     from steadyrun.hooks.profile import Profile as Profile
+    from steadyrun.hooks.track import Track as Track
     from steadyrun.hooks.wrappers import every as every
     from steadyrun.hooks.wrappers import reporting as reporting
     from steadyrun.recipes.lm.engine import generate as generate
@@ -53,6 +54,7 @@ _HOMES = {
     "hooks.mirror": ("Mirror",),
     "hooks.notify": ("Notify",),
     "hooks.profile": ("Profile",),
+    "hooks.track": ("Track",),
     "hooks.wrappers": ("every", "reporting"),
     "recipes.lm.engine": ("generate",),
     "restore.fork": ("fork",),

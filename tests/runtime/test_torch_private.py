@@ -61,6 +61,13 @@ def test_uncompiled():
     assert private.uncompiled(model) is None
 
 
+def test_compiler_of():
+    graphs = []
+    model = torch.compile(nn.Linear(1, 1), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert private.compiler_of(model)(lambda x: x + 1)(torch.ones(1)) == 2
+    assert len(graphs) == 1
+
+
 def test_has_scheduler():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     assert not private.has_scheduler(optimizer)

@@ -80,6 +80,11 @@ def uncompiled(model: object) -> nn.Module | None:
     return inner if isinstance(inner, nn.Module) else None
 
 
+def compiler_of(wrapper: Any) -> Any:
+    """`torch.compile`, with the options that this wrapper was made with."""
+    return wrapper.dynamo_ctx
+
+
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 

@@ -16,15 +16,15 @@ class EMA:
         self._model = model
 
     def follow(self, decay: float | None) -> None:
-        """Begin from the present weights, or end, as the setting says."""
+        """Begin from the present weights, or end, as the setting says. Thawed layers join."""
         if not decay:
             self.tensors = {}
-        elif not self.tensors:
-            self.tensors = {
+        else:
+            self.tensors = self.tensors | {
                 # In 16 bits the small steps of an average would round to nothing.
                 name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
                 for name, p in self._model.named_parameters()
-                if p.requires_grad
+                if p.requires_grad and name not in self.tensors
             }
 
     def update(self, decay: float, step: int) -> None:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from steadyrun.base import console, heartbeat
 from steadyrun.base.seeds import key
 from steadyrun.data import batches
+from steadyrun.data.ready_made import Recogniser
 from steadyrun.data.request import Request
 from steadyrun.data.source import LoadOptions, Source, open_source, own_batch_size, own_collate
 from steadyrun.errors import BadInput, unknown
@@ -51,10 +52,16 @@ def evaluate(
     model: nn.Module, spec: Eval, *, device: str = "auto", precision: str = "fp32"
 ) -> dict[str, float]:
     """Score `model` outside a run. The model is moved to the device."""
+    return score_alone(model, Evaluator("eval", spec, seed=0), device, precision)
+
+
+def score_alone(
+    model: nn.Module, evaluator: "Evaluator", device: str, precision: str
+) -> dict[str, float]:
     world = World(pick_device(device))
     precision = pick_precision(precision, world.device)
     with borrowed_generators(world.device), in_eval_mode(model.to(world.device)):
-        scored = Evaluator("eval", spec, seed=0).score(Parallel(model, world), precision)
+        scored = evaluator.score(Parallel(model, world), precision)
     assert scored is not None
     return scored.scores
 
@@ -95,7 +102,11 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 class Evaluator:
-    def __init__(self, name: str, spec: Eval, seed: int, workers: int | None = None) -> None:
+    """`options` are further fields of `LoadOptions`."""
+
+    def __init__(
+        self, name: str, spec: Eval, seed: int, workers: int | None = None, **options: Any
+    ) -> None:
         if spec.loss is None:
             raise BadInput("Expected Eval(data, loss): outside a run there is no task's loss.")
         if isinstance(spec.data, Iterator):
@@ -104,11 +115,16 @@ class Evaluator:
         self._reading = LoadOptions(
             f"eval {name}", seed, spec.collate, False, workers, whole=True, subset=spec.examples
         )
+        usual = Recogniser(name, lambda size: spec.batch_size in (None, size))
+        self._reading = replace(self._reading, **{"recogniser": usual, **options})
         sizes = [n for n in (self._open().size, spec.examples) if n is not None]
         self.size = min(sizes, default=None)
 
     def fingerprint(self) -> str:
         return self._open().fingerprint()
+
+    def contents(self) -> str | None:
+        return self._open().contents()
 
     def score(
         self,

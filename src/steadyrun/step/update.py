@@ -228,7 +228,7 @@ class Updater:
     def _gradients(self) -> list[torch.Tensor]:
         """This rank's gradients, as dense tensors that can be scaled in place."""
         gradients = []
-        for parameter in self._optimizers.parameters:
+        for parameter in self._optimizers.chosen_parameters:
             if (gradient := parameter.grad) is not None and gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
                 gradients.append(parameter.grad.values())

@@ -197,4 +197,6 @@ def _outer_hooks(launch: Launch) -> dict[str, Any]:
         hooks["mirror"] = sr.Mirror(launch.mirror)
     if urls := launch.notify or tuple(os.environ.get("STEADYRUN_NOTIFY", "").split()):
         hooks["notify"] = sr.Notify(*urls, threshold=launch.notify_threshold)
+    if launch.track:
+        hooks["track"] = sr.Track(launch.track)
     return hooks

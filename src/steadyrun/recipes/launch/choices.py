@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import steadyrun as sr
 from steadyrun.base import console, launcher, settings
@@ -34,6 +34,7 @@ class Launch(Settings):
         (), "send notices here; also $STEADYRUN_NOTIFY. Never recorded", metavar="URL"
     )
     notify_threshold: float | None = setting(None, "tell of a new best only beyond this score")
+    track: Literal["wandb", "mlflow"] | None = setting(None, "send the curves to this tracker")
     profile_every: Interval = interval("never", "how often to write a trace")
     graph: bool = setting(False, "write the model's graph to TensorBoard")
     nproc: int = setting(1, "train in this many processes on this machine", least=1)
@@ -154,6 +155,9 @@ def merge(
     for name in ("init_from", "mirror"):
         if values.get(name) and "://" not in values[name]:
             values[name] = str(expanded(values[name]).absolute())
+    tokenizer = values.get("tokenizer")
+    if tokenizer and tokenizer != "char" and expanded(tokenizer).exists():  # else it is a name
+        values["tokenizer"] = str(expanded(tokenizer).absolute())
     listed = data or before.get("data", ())
     paths = listed if isinstance(listed, list | tuple) else [listed]  # settings.toml may be edited
     return Choices(recipe, tuple(_absolute(str(path)) for path in paths), values)
