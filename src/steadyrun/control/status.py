@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import shutil
 import socket
 import time
 from dataclasses import dataclass, field, fields, replace
@@ -17,6 +19,8 @@ from steadyrun.store.catalog import CheckpointCatalog
 from steadyrun.store.folder import Folder, Location
 
 State = Literal["running", "paused", "finished", "stopped", "failed", "dead"]
+
+DISK = "waiting for the disk"
 
 _SILENT_SECONDS = 30.0  # then a trainer that no lock vouches for counts as dead
 
@@ -40,8 +44,13 @@ class Status:
 
 
 def publish(folder: Folder, current: Status, *, durable: bool = False) -> None:
-    record = {**vars(current), "host": socket.gethostname(), "time": time.time()}
-    files.write(folder.status, json.dumps(record).encode(), durable=durable)
+    files.write(folder.status, _encoded(current), durable=durable)
+
+
+def publish_on_full_disk(folder: Folder, current: Status) -> None:
+    """Write over the file where it lies, which takes no new block."""
+    with folder.status.open("r+b") as file:
+        file.write(_encoded(current).ljust(os.fstat(file.fileno()).st_size))
 
 
 def status(run: Location) -> Status:
@@ -51,6 +60,8 @@ def status(run: Location) -> Status:
     held, record = lock.is_held(folder), _published(folder)
     current = Status(**{f.name: record[f.name] for f in fields(Status) if f.name in record})
     current = replace(current, pending=[*current.pending, *map(str, Inbox(folder).waiting())])
+    if current.alive and not current.message and _is_full(folder):
+        current = replace(current, message=f"{DISK}: it is full")
     if held:
         return current if record else replace(current, state="running", message="starting")
     # Locks do not always cross machines, so a recent word from another one is believed.
@@ -62,6 +73,18 @@ def status(run: Location) -> Status:
             current, state="dead", seconds_left=None, message="", **_left(folder, current)
         )
     return current
+
+
+def _encoded(current: Status) -> bytes:
+    return json.dumps({**vars(current), "host": socket.gethostname(), "time": time.time()}).encode()
+
+
+def _is_full(folder: Folder) -> bool:
+    """On a disk that copies on write, the trainer cannot even say so."""
+    with contextlib.suppress(OSError):
+        usage = shutil.disk_usage(folder.path)
+        return usage.total > 0 and usage.free == 0  # some mounted drives report no size at all
+    return False
 
 
 def _published(folder: Folder) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """A thread that reads the inbox and publishes the status, so that the loop touches neither."""
 
 import contextlib
+import errno
 import sys
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from steadyrun.base import console
 from steadyrun.control import status
@@ -41,7 +43,13 @@ class Watcher:
     def publish(self) -> None:
         # The next attempt is a second away, and training must not wait for this file.
         with self._publishing, contextlib.suppress(OSError):
-            status.publish(self._folder, self._describe())
+            current = self._describe()
+            try:
+                status.publish(self._folder, current)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    message = current.message or f"{status.DISK}: {error.strerror}"
+                    status.publish_on_full_disk(self._folder, replace(current, message=message))
 
     def _watch(self) -> None:
         published = time.monotonic()
