@@ -1,3 +1,4 @@
+import errno
 import math
 import random
 
@@ -7,7 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import steadyrun as sr
+from benchmarks import guard as benchmark
+from steadyrun.base import files
 from steadyrun.step.guard import Guard
+from steadyrun.store.catalog import CheckpointCatalog
+from steadyrun.store.folder import Folder
 from tests import toy
 from tests.support import assert_identical, cli, journal, rows, saved_bytes
 
@@ -45,12 +50,12 @@ def test_a_finite_loss_with_a_nan_gradient_is_skipped(tmp_path):
 
 
 def test_a_spike_is_skipped_just_the_same_after_a_kill(tmp_path):
-    toy.run(tmp_path / "whole", **poisoned({30}, 100), steps=40).fit()
+    toy.run(tmp_path / "whole", **poisoned({30}, 1e6), steps=40).fit()
     for step in (29, 31):
         with pytest.raises(toy.Crash):
-            options = poisoned({30}, 100, steps=40, save_every=4, crash_at=step)
+            options = poisoned({30}, 1e6, steps=40, save_every=4, crash_at=step)
             toy.run(tmp_path / "cut", **options).fit()
-    toy.run(tmp_path / "cut", **poisoned({30}, 100), steps=40, save_every=4).fit()
+    toy.run(tmp_path / "cut", **poisoned({30}, 1e6), steps=40, save_every=4).fit()
     assert skipped(tmp_path / "cut") == [30]
     assert len(journal(tmp_path / "cut", "skip")) == 1
     assert_identical(tmp_path / "whole", tmp_path / "cut")
@@ -103,7 +108,67 @@ def test_noise_alone_is_no_spike(spread):
     for step in range(5000):
         loss = min((0.01 + math.exp(-step / 100)) * draw.lognormvariate(0, spread), 20)
         assert not guard.is_spike("train", loss, config.spike_factor)
-        guard.record_healthy(step, "train", loss, config)
+        assert guard.record_healthy(step, "train", loss, config)
+
+
+@pytest.mark.parametrize(
+    "case", ["0.5% positives", "Cauchy", "fivefold", "second loss term", "actor-critic"]
+)
+def test_a_healthy_run_ends_as_with_the_guard_off(case):
+    [make] = [make for name, make in benchmark.HEALTHY.items() if case in name]
+    on, off = (benchmark.train(make, 0, steps=250, spike_factor=factor) for factor in (10, 0))
+    assert on.first_trouble is None
+    assert benchmark.are_identical(on, off)
+
+
+@pytest.mark.parametrize("case", ["SGD's rate", "Adam's rate", "multiplies", "wrong sign"])
+def test_a_blow_up_is_rolled_back_before_it_overflows(case):
+    [make] = [make for name, make in benchmark.DIVERGING.items() if case in name]
+    assert benchmark.ONSET < benchmark.train(make, 0).first_rollback < benchmark.ONSET + 100
+
+
+def test_a_blow_up_is_judged_the_same_after_a_kill_and_its_messages_name_the_switch(
+    tmp_path, capsys
+):
+    options = {"steps": 60, "anchor_every": 20, "save_every": 3}
+    toy.run(tmp_path / "whole", **poisoned(range(31, 48), 8000), **options).fit()
+    said = [line for line in capsys.readouterr().err.splitlines() if "far above" in line]
+    assert len(said) == 11
+    assert all("--spike-factor 0" in line for line in said)
+    with pytest.raises(toy.Crash):
+        toy.run(tmp_path / "cut", **poisoned(range(31, 48), 8000), **options, crash_at=41).fit()
+    toy.run(tmp_path / "cut", **poisoned(range(31, 48), 8000), **options).fit()
+    assert [entry["to"] for entry in journal(tmp_path / "cut", "rollback")] == [20]
+    assert_identical(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_a_spike_that_comes_again_and_again_is_data(tmp_path):
+    toy.run(tmp_path, **poisoned({15, 20, 25, 30, 35}, 1e6), steps=40).fit()
+    assert skipped(tmp_path) == [15, 20, 25]
+
+
+@pytest.mark.parametrize("obstacle", ["step 0 is damaged", "no room for a copy"])
+def test_a_rollback_needs_only_its_anchor(tmp_path, monkeypatch, capsys, obstacle):
+    def full(*args, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def obstruct(run):
+        if obstacle == "no room for a copy":
+            monkeypatch.setattr("steadyrun.base.files.blocks", blocks_unless_copying)
+            return
+        for name in CheckpointCatalog(Folder(run.folder)).state_at(0).files:
+            (run.folder / "checkpoints" / name).write_bytes(b"damaged")
+
+    def blocks_unless_copying(path, blocks=files.blocks):
+        is_copying = any((tmp_path / "hard" / "aside").glob(".partial-*"))
+        return full() if is_copying else blocks(path)
+
+    options = {"steps": 30, "anchor_every": 10, "max_skips": 3, "save_every": 3}
+    toy.run(tmp_path / "easy", **poisoned({26, 27, 28}), **options).fit()
+    hooks = {"obstruct": toy.on_step(25, obstruct)}
+    toy.run(tmp_path / "hard", **poisoned({26, 27, 28}), **options, hooks=hooks).fit()
+    assert "before the rollback is not kept" in capsys.readouterr().err
+    assert_identical(tmp_path / "easy", tmp_path / "hard")
 
 
 @pytest.mark.slow

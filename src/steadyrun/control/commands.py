@@ -80,7 +80,7 @@ def pending_commands(entries: Iterable[Entry]) -> list[Due]:
         elif kind == "replay":
             kept = [due for due in kept if due.lasting]
         elif kind == "rewind":
-            kept = list(_surviving(kept, entry))
+            kept = [due for due in _surviving(kept, entry) if due.command.id != entry["id"]]
     return sorted(kept, key=lambda due: due.step)
 
 

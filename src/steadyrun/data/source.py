@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from steadyrun.base import console
 from steadyrun.data import order
 from steadyrun.data.batches import Collate
 from steadyrun.data.indexed import Indexed
+from steadyrun.data.ready_made import Recogniser
 from steadyrun.data.request import Request
 from steadyrun.data.stream import Stream
 from steadyrun.errors import BadInput
@@ -19,9 +21,18 @@ from steadyrun.errors import BadInput
 
 class Source(Protocol):
     size: int | None  # positions per epoch, if known
-    batched: bool  # each position is a whole batch, made by the user's loader
+
+    @property
+    def batched(self) -> bool:
+        """Whether each position is a whole batch, which the user has made."""
 
     def fingerprint(self) -> str: ...
+
+    def contents(self) -> str | None:
+        """A second fingerprint, of what the first does not reach, if there is any such."""
+
+    def passes_at(self, position: int, epochs: float | None) -> int:
+        """The passes that are complete before `position`."""
 
     def available(self, span: range, epochs: float | None) -> range:
         """The part of `span` before the data runs out."""
@@ -51,6 +62,8 @@ class LoadOptions:
     workers: int | None = None
     whole: bool = False  # every example counts, whatever a DataLoader would drop or draw
     subset: int | None = None  # read a fixed, seeded choice of this many examples
+    subset_by_name: bool = False  # as version 0.1.0 chose it: by `name` and `seed`
+    recogniser: Recogniser | None = None  # else lists and iterables hold examples
 
 
 def open_source(data: Any, reading: LoadOptions) -> Source:
@@ -60,13 +73,27 @@ def open_source(data: Any, reading: LoadOptions) -> Source:
         data = torch_data.TensorDataset(*map(torch.as_tensor, data))
     elif isinstance(data, Mapping) and _are_columns(list(data.values()), reading.name):
         data = torch_data.StackDataset(**data)
-    if _is_indexed(data, reading.name):
-        return _open_indexed(data, reading)
-    return Stream(data, reading.collate, reading.seed, reading.name)
+    recogniser = None if reading.collate else reading.recogniser
+    if not _is_indexed(data, reading.name):
+        if recogniser is None:
+            return _open_stream(data, reading, batched=False)
+        # By torch's convention an IterableDataset yields examples, such as one image each.
+        lone = not isinstance(data, torch_data.IterableDataset)
+        is_batch = functools.partial(recogniser.is_batch, lone_tensor=lone)
+        return _open_stream(data, reading, batched=is_batch)
+    if recogniser and isinstance(data, list | tuple) and recogniser.is_batch(data[0]):
+        return _open_stream(data, reading, batched=True)
+    return _open_indexed(data, reading)
 
 
 def own_batch_size(data: Any) -> int | None:
     return data.batch_size if isinstance(data, torch_data.DataLoader) else None
+
+
+def made_batch_size(data: Any) -> int | None:
+    """The size of the batches that a DataLoader makes, if it or its batch sampler says."""
+    size = getattr(getattr(data, "batch_sampler", None), "batch_size", None)
+    return size if isinstance(size, int) else None
 
 
 def own_collate(data: Any) -> Collate | None:
@@ -74,6 +101,22 @@ def own_collate(data: Any) -> Collate | None:
     batches = isinstance(data, torch_data.DataLoader) and data.batch_sampler is not None
     return (
         data.collate_fn if batches and data.collate_fn is not torch_data.default_collate else None
+    )
+
+
+def _open_stream(data: Any, reading: LoadOptions, *, batched: Any) -> Stream:
+    def contents() -> str | None:
+        is_loader = isinstance(data, torch_data.DataLoader)
+        held = data.dataset if is_loader else data
+        # Other datasets may be indexed by what only their sampler knows, such as lists of rows.
+        if isinstance(held, list | tuple | torch.Tensor | torch_data.TensorDataset):
+            indexed = _open_indexed(held, LoadOptions(reading.name, reading.seed))
+            return indexed.contents() or indexed.fingerprint()
+        return None
+
+    seed, name, training = reading.seed, reading.name, not reading.whole
+    return Stream(
+        data, reading.collate, seed, name, batched=batched, set_epoch=training, contents=contents
     )
 
 
@@ -87,29 +130,43 @@ def _open_indexed(
     seed, name, size = reading.seed, reading.name, len(dataset)
     sequence = order.shuffled(size, seed, name, epoch)
     if reading.subset is not None and reading.subset < size:
-        dataset = torch_data.Subset(dataset, np.sort(sequence(np.arange(reading.subset))).tolist())
+        # The same examples in every run, and outside one.
+        choice = sequence if reading.subset_by_name else order.shuffled(size, 0, "eval eval")
+        dataset = torch_data.Subset(dataset, np.sort(choice(np.arange(reading.subset))).tolist())
     if not reading.shuffle:
         sequence = order.sequential(min(epoch or size, len(dataset)))
     elif weights is not None:
         sequence = order.weighted(weights, seed, name)
-    workers = reading.workers or 0
-    return Indexed(dataset, sequence, reading.collate, seed, name, workers, worker_init, epoch)
+    collate, workers, training = reading.collate, reading.workers or 0, not reading.whole
+    return Indexed(
+        dataset, sequence, collate, seed, name, workers, worker_init, epoch, set_epoch=training
+    )
 
 
 def _open_loader(loader: torch_data.DataLoader[Any], reading: LoadOptions) -> Source:
     """Take a loader apart, to reach its examples by position; else iterate over it as it is."""
     dataset: Any = loader.dataset
     sampler: Any = loader.sampler
-    as_it_is = functools.partial(Stream, loader, None, reading.seed, reading.name, batched=True)
+    given = reading
+
+    def as_it_is(data: Any = loader) -> Stream:
+        if given.collate and not given.whole:
+            console.warn(f"The loader of {given.name!r} makes its own batches; collate= is unused.")
+        return _open_stream(data, given, batched=True)
+
     reading = replace(reading, collate=reading.collate or own_collate(loader))
     if reading.workers is None:
         reading = replace(reading, workers=loader.num_workers)
+    if type(loader).__iter__ is not torch_data.DataLoader.__iter__:
+        return as_it_is()  # a subclass with a way of its own
     if loader.batch_size is None:
-        return as_it_is()
+        # torch can read only the two kinds of dataset; a plain iterable of batches is read here.
+        is_dataset = hasattr(dataset, "__getitem__")
+        return as_it_is(loader if is_dataset else dataset)
     if not _is_indexed(dataset, reading.name):
         if hasattr(loader, "state_dict"):
             return as_it_is()
-        return Stream(dataset, reading.collate, reading.seed, reading.name)
+        return _open_stream(dataset, reading, batched=False)
 
     kind, weights = type(sampler), None
     if kind is torch_data.SubsetRandomSampler:

@@ -12,7 +12,7 @@ from steadyrun.runtime.world import PeerLost
 
 
 def every(interval: intervals.Interval, hook: Hook) -> Hook:
-    """Call `hook` with the `Step` event every so many steps, or every "30s".
+    """Call `hook` with the `Step` event every so many steps, every "1epoch", or every "30s".
 
     A hook that goes by the clock should only report, or the run cannot be repeated.
     """
@@ -39,10 +39,15 @@ class _Every(_Wrapper):
     def __init__(self, interval: intervals.Interval, hook: Hook) -> None:
         super().__init__(hook)
         self._interval, self._timer = interval, intervals.Timer()
+        self._last: events.Step | None = None  # the last step of this start
+        self._called = False
 
     def __call__(self, run: Run, event: events.Event) -> None:
         if isinstance(event, events.Start):
             self._timer.restart()
+            self._last, self._called = None, False
+        if intervals.epochs(self._interval):
+            self._by_epochs(run, event)
         elif isinstance(event, events.Step) and self._interval != "never":
             if isinstance(self._interval, int):
                 due = intervals.on_step(self._interval, event.step)
@@ -51,6 +56,15 @@ class _Every(_Wrapper):
             if due:
                 self._hook(run, event)
                 self._timer.restart()
+
+    def _by_epochs(self, run: Run, event: events.Event) -> None:
+        """The end of data without a length is found only after the `Step` event."""
+        if isinstance(event, events.Step):
+            self._last, self._called = event, False
+        if isinstance(event, events.Step | events.Epoch) and not self._called:
+            self._called = run._is_due(self._interval)
+            if self._called:
+                self._hook(run, self._last or event)
 
 
 class _Reporting(_Wrapper):

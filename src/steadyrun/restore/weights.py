@@ -49,7 +49,9 @@ def load_weights(
         catalog = CheckpointCatalog(folder)
         manifest, kind = _choose(catalog, which, step, damaged)
         try:
-            tensors = read_weights(folder, manifest, averaged=kind != "latest")
+            # A schedule-free optimizer's raw weights are not meant for use.
+            by_optimizer = which is None and bool(manifest.state.get("ema_from_optimizer"))
+            tensors = read_weights(folder, manifest, averaged=kind != "latest" or by_optimizer)
             break
         except (Damaged, OSError) as error:
             still_there = (folder.checkpoints / manifest.name).exists()

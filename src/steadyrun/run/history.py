@@ -5,15 +5,17 @@ Both only journal the turn. The session then restores what the journal says, as 
 
 import shutil
 
-from steadyrun.base import files
+from steadyrun.base import console, files
 from steadyrun.control.journal import Journal
-from steadyrun.errors import BadInput, Diverged
+from steadyrun.errors import BadInput, Diverged, Error
 from steadyrun.restore import fork, recovery
 from steadyrun.runtime.world import World
 from steadyrun.step.state import TrainState
 from steadyrun.store.catalog import CheckpointCatalog
 
 _RESCUED = "before-rollback"
+
+OFF_SWITCH = "If such a loss is meant, set spike_factor=0 (--spike-factor 0)."
 
 
 def roll_back(
@@ -22,6 +24,7 @@ def roll_back(
     """Turn to the last good anchor and the data after the trouble. Returns what to tell."""
     guard, step, config, folder = state.guard, state.step, state.config, catalog.folder
     rescued = folder.aside / _RESCUED
+    remedy = "" if "not finite" in cause else f" {OFF_SWITCH}"
     if guard.tries >= config.rollbacks:
         journal.append("diverged", step, cause=cause, anchor=guard.anchor)
         kept = ""
@@ -30,7 +33,7 @@ def roll_back(
         raise Diverged(
             f"Training diverged at step {step} ({cause}), and {guard.tries} rollbacks did not cure "
             f"it. The checkpoints hold finite weights.{kept} Check the data and the loss, or run "
-            "again with a lower --lr or with --clip."
+            f"again with a lower --lr or with --clip.{remedy}"
         )
 
     def rescue() -> None:
@@ -39,13 +42,17 @@ def roll_back(
         fork.copy_run(folder, rescued, catalog, catalog.state_at(None))
 
     if journal.writes and guard.tries == 0 and catalog.state_at(None).step > guard.anchor:
-        files.retry_write(rescue, "keep the last checkpoint before the rollback")
+        try:
+            rescue()
+        except (Error, OSError) as error:  # the rollback itself needs only the anchor
+            reason = getattr(error, "strerror", None) or str(error).partition(". ")[0]
+            console.warn(f"The last checkpoint before the rollback is not kept: {reason}.")
     tries, trouble = guard.tries + 1, max(guard.trouble, step)
     past = {"cursors": dict(state.progress.cursors), "tries": tries, "trouble": trouble}
     journal.append("rollback", step, id=id, to=guard.anchor, past=past, cause=cause)
     return (
         f"Step {step}: {cause}. Rolling back to step {guard.anchor} and passing over the data "
-        f"since then (try {tries} of {config.rollbacks})."
+        f"since then (try {tries} of {config.rollbacks}).{remedy}"
     )
 
 

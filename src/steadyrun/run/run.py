@@ -12,6 +12,7 @@ from torch import nn
 
 from steadyrun import events
 from steadyrun.base import console
+from steadyrun.base.intervals import Interval
 from steadyrun.config import Config
 from steadyrun.control.commands import Command, check_signature
 from steadyrun.control.signals import Signals
@@ -76,8 +77,10 @@ class Run:
                 raise BadInput(f"Expected {what} as a dict by name, not a {type(given).__name__}.")
         if not isinstance(init_from, WarmStart | None):
             init_from = WarmStart(init_from)
+        compiler = None
         if (inner := torch_private.uncompiled(model)) is not None:
             # The wrapper from torch.compile would put its own prefix on every saved name.
+            compiler = torch_private.compiler_of(model)
             model, config = inner, replace(config, compile=True)
         self._setup = Setup(
             folder=Folder(folder),
@@ -93,6 +96,8 @@ class Run:
             init_from=init_from,
             about=about or About(),
             save_frozen=save_frozen,
+            compiler=compiler,
+            torch_seed=torch.initial_seed(),
         )
         self._setup.frozen.extend(frozen_names(model))
         self._trainer: Trainer | None = None
@@ -146,7 +151,7 @@ class Run:
     @property
     def optimizers(self) -> Mapping[str, torch.optim.Optimizer]:
         """By name; a lone one is "main"."""
-        return self._started().module.optimizers.named
+        return self._built().module.optimizers.named
 
     @property
     def config(self) -> Config:
@@ -156,6 +161,11 @@ class Run:
     @property
     def step(self) -> int:
         return self._started().state.step
+
+    @property
+    def epoch(self) -> int:
+        """Passes over the data that are complete."""
+        return int(self._started().state.progress.epochs)
 
     @property
     def device(self) -> torch.device:
@@ -190,7 +200,7 @@ class Run:
 
         Every rank must enter; only rank 0 is sure to hold the parameters.
         """
-        trainer = self._started()
+        trainer = self._built()
         with trainer.scoring_weights():
             model = trainer.module.parallel.whole()
             with autocast(self.config.precision, self.device):
@@ -200,6 +210,14 @@ class Run:
         if self._trainer is None:
             raise Error("The run has not started. This is for hooks and commands, during fit().")
         return self._trainer
+
+    def _built(self) -> Trainer:
+        if not (trainer := self._started()).is_built:
+            raise Error("The optimizers are not made yet on Opening. Wait for the Start event.")
+        return trainer
+
+    def _is_due(self, interval: Interval) -> bool:
+        return self._started().state.is_due(interval)
 
     def _fit(self, setup: Setup, since: float | None) -> Result:
         since, signals = since or time.time(), Signals()

@@ -31,6 +31,8 @@ class Setup:
     init_from: WarmStart | None
     about: About
     save_frozen: bool
+    compiler: Callable[[Any], Any] | None = None  # of a model that came from `torch.compile`
+    torch_seed: int = 0  # what `torch.manual_seed` was last given
     # As the script made the model, before any hook or restore has changed it.
     frozen: list[str] = field(default_factory=list)
 

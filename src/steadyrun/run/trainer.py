@@ -13,7 +13,7 @@ from steadyrun.control.signals import Signals
 from steadyrun.data.batches import to_device
 from steadyrun.errors import BadInput
 from steadyrun.restore import warm_start, weights
-from steadyrun.run import history
+from steadyrun.run import history, record
 from steadyrun.run.setup import Setup
 from steadyrun.run.validator import Validator
 from steadyrun.runtime.devices import autocast, pick_precision
@@ -32,15 +32,22 @@ from steadyrun.step.task import sort_result
 from steadyrun.step.update import Outcome
 
 _PAUSE_SECONDS = 0.02
-_CAUSES = {"non-finite": "the loss or its gradient is not finite", "spike": "the loss spiked"}
+_CAUSES = {
+    "non-finite": "the loss or its gradient is not finite",
+    "spike": "the loss spiked",
+    "blow-up": "the loss is far above its usual level",
+}
 
 
 class Trainer:
     def __init__(
         self, setup: Setup, handle: object, world: World, signals: Signals, since: float
     ) -> None:
-        self.setup = setup
-        self.feed = Feed(setup.tasks, setup.config, world)
+        self.setup, self.is_built = setup, False
+        tasks = setup.tasks
+        if compiler := setup.compiler:
+            tasks = {name: replace(task, loss=compiler(task.loss)) for name, task in tasks.items()}
+        self.feed = Feed(tasks, setup.config, world)
         kinds = {"state": setup.state, "hook": setup.hooks, "data": self.feed.sources}
         extras = {
             f"{kind} {name}": thing
@@ -73,6 +80,7 @@ class Trainer:
             emit=session.hooks.emit,
             stopping=session.stopping,
             wait_for_copy=session.writer.wait_for_copy,
+            batched=lambda: any(source.batched for source in self.feed.sources.values()),
         )
         session.actions.built_in |= {"eval": self.validator.report, "rewind": self._rewind}
 
@@ -83,16 +91,20 @@ class Trainer:
             with session.starting():
                 self._start()
             with session.running():
+                resumed_at = self.state.step
                 ending = self._train()
                 session.end(ending)
+                if ending == "finished" and 0 < resumed_at == self.state.step:
+                    record.tell_nothing_was_trained(self.state, session.journal, session.folder)
         if not session.steering.exit_status:  # else time is short, and the script will not go on
-            self.module.parallel.release()
+            self.module.release()
         return ending
 
     def build(self, before: Mapping[str, Any]) -> None:
         """Make the optimizers and the plan. `before` has the settings of the last start."""
         setup, module = self.setup, self.module
         module.place(setup.optimizer, setup.config)
+        module.optimizers.check_choices({k: task.optimizers for k, task in setup.tasks.items()})
         config = self._settled(before)
         shares = {
             name: float(task.share) if isinstance(task.share, int | float) else FUNCTION
@@ -105,7 +117,9 @@ class Trainer:
         )
         self.state.plan = replace(plan, own_scheduler=has_scheduler)
         module.configure(config)
-        module.make_updater(self.feed, config, self.session.writer.held)
+        plain = replace(config, compile=False) if setup.compiler else config  # it is done already
+        module.make_updater(self.feed, plain, self.session.writer.held)
+        self.is_built = True
 
     def planned_bytes(self) -> int:
         config, total = self.state.config, self.state.plan.total or 0
@@ -148,37 +162,52 @@ class Trainer:
     def train_step(self) -> None:
         """Make the next update, or as many as the device takes between two reads."""
         state, logger, updater = self.state, self.session.logger, self.module.updater
-        began = time.perf_counter()
+        began, epochs, found_end = time.perf_counter(), state.progress.epochs, False
         with self.session.hooks.around_step():
             for _ in range(self._stride()):
                 with logger.timing("data"):
+                    if found_end := self.feed.find_end_of_epoch(state.plan, state.progress):
+                        break
                     work = self.feed.take(state.plan, state.progress)
                 if work is None:
                     self._run_out()
                     break
                 with logger.timing("compute"):
+                    self.module.prepare_update(self.setup.tasks[work.task].optimizers, state.config)
                     updater.update(work, state)
+                if self._ends_interval_in_epochs():
+                    break
             outcomes = updater.outcomes()
         seconds = (time.perf_counter() - began) / max(len(outcomes), 1)
         for outcome in outcomes:
             if cause := self.record_step(outcome, seconds):
                 self._roll_back(cause)
                 return
+        if found_end:
+            state.unsaved = True
+            if state.is_due(state.config.log_every):
+                logger.add({})
+        for epoch in range(int(epochs) + 1, int(state.progress.epochs) + 1):
+            self.session.hooks.emit(events.Epoch(state.step, epoch))
 
     def record_step(self, outcome: Outcome, seconds: float) -> str | None:
         """Log a step and tell the hooks. Returns the cause if trouble has lasted too long."""
         session, state, work, skip = self.session, self.state, outcome.work, outcome.skip
-        values = dict(outcome.values)
+        values, guard, config = dict(outcome.values), state.guard, state.config
         loss, lasting = values.pop("loss", 0.0), False
+        trouble: str | None = "spike" if outcome.spike else skip
         self._log(outcome, seconds)
         if skip:
             session.journal.decide("skip", work.step, cause=skip)
-        elif not outcome.spike:
-            state.guard.record_healthy(work.step, work.task, loss, state.config)
-        if cause := _CAUSES.get("spike" if outcome.spike else skip or ""):
-            lasting = state.guard.record_skip(work.step, state.config)
+        if trouble == "spike":
+            guard.record_spike(work.task, loss)
+        elif not skip and not guard.record_healthy(work.step, work.task, loss, config, outcome.lr):
+            trouble = "blow-up"
+        if cause := _CAUSES.get(trouble or ""):
+            lasting = guard.record_skip(work.step, config)
             skipped = " was skipped" if skip else ""
-            session.hooks.trouble(f"Step {work.step}{skipped}: {cause} ({loss:.4g}).")
+            remedy = "" if trouble == "non-finite" else f" {history.OFF_SWITCH}"
+            session.hooks.trouble(f"Step {work.step}{skipped}: {cause} ({loss:.4g}).{remedy}")
         shown = None if skip else loss
         session.hooks.emit(events.Step(work.step, work.task, shown, outcome.lr, values))
         session.logger.display.stepped(last=work.step == state.plan.total)
@@ -189,6 +218,11 @@ class Trainer:
         if setup.init_from and not resume.has_begun:
             source, frozen_too = setup.init_from, setup.save_frozen
             world.on_chief(lambda: warm_start.apply(source, setup.model, frozen_too=frozen_too))
+        by_name = not resume.false_start and record.has_subsets_by_name(resume.previous)
+        if by_name:
+            self.validator.choose_subsets_by_name()
+        if not resume.has_begun:
+            record.warn_of_unused_seed(setup)
         model, fixed = identity.describe_model(setup.model), world.on_chief(self._identity)
         manifest = resume.found.manifest
         misfit = weights.differences(setup.model, manifest) if manifest else None
@@ -196,7 +230,11 @@ class Trainer:
             weights.check_external(setup.model, manifest, setup.folder)
         self.build(resume.previous["given"] if manifest and resume.previous else {})
         fixed["optimizer"] = self.module.optimizers.describe()
-        resume.check(fixed, misfit, warm_start=bool(setup.init_from))
+        fixed |= record.optimizers_of_tasks(setup, self.module.optimizers.named)
+        data_files = world.on_chief(lambda: record.data_files(setup.about))
+        with record.naming_changed_files(resume.previous, data_files):
+            resume.check(fixed, misfit, warm_start=bool(setup.init_from))
+        fixed |= record.unchecked(data_files, subsets_by_name=by_name)
         self.session.begin(
             resume, setup.about, fixed=fixed, model=model, planned_bytes=self.planned_bytes
         )
@@ -205,7 +243,8 @@ class Trainer:
         setup, evals = self.setup, self.validator.fingerprints
         data = {name: source.fingerprint() for name, source in self.feed.sources.items()}
         seed = setup.config.seed
-        return identity.of_run(setup.model, setup.frozen, seed, data, evals, setup.about)
+        fixed = identity.of_run(setup.model, setup.frozen, seed, data, evals, setup.about)
+        return fixed | record.further_identity(self.feed.sources, self.validator.evaluators)
 
     def _settled(self, before: Mapping[str, Any]) -> Config:
         """The config with open settings filled. What an earlier start chose by itself stands."""
@@ -242,7 +281,8 @@ class Trainer:
         device, parallel = self.session.world.device, self.module.parallel
         for name, task in self.setup.tasks.items():
             if (batch := self.feed.sources[name].peek()) is not None:
-                with self.scoring_weights(), autocast(self.state.config.precision, device):
+                self.session.writer.wait_for_copy()
+                with self.module.trying(), autocast(self.state.config.precision, device):
                     moved = to_device(batch, device)
                     means, _ = sort_result(parallel.call(lambda m: task.loss(m, moved)))  # noqa: B023
                 if "loss" not in means:
@@ -287,6 +327,13 @@ class Trainer:
                 return ahead - step
         return stride
 
+    def _ends_interval_in_epochs(self) -> bool:
+        state, config = self.state, self.state.config
+        if self.module.updater.stride == 1:
+            return False  # there is a boundary after every step anyway
+        periods = ("1epoch", config.eval_every, config.save_every, config.keep_every)
+        return any(state.is_due(period) for period in periods if intervals.epochs(period))
+
     def _run_out(self) -> None:
         state = self.state
         state.progress.exhausted = state.unsaved = True
@@ -306,8 +353,8 @@ class Trainer:
             raise BadInput("This run reads from an iterator, which cannot go back.")
         session, left = self.session, self.state.step
         catalog = session.checkpointer.settled_catalog()
-        message = history.rewind(
-            session.journal, catalog, session.world, left=left, to=step, id=session.new_id()
-        )
+        # Under the command's own id, one entry says both that it is done and where it turned.
+        id = session.steering.applying or session.new_id()
+        message = history.rewind(session.journal, catalog, session.world, left=left, to=step, id=id)
         session.go_back()
         return message

@@ -11,6 +11,7 @@ from steadyrun import events
 from steadyrun.base import console, files, intervals
 from steadyrun.base.finite import finite
 from steadyrun.control.journal import Journal
+from steadyrun.data.ready_made import Recogniser
 from steadyrun.errors import BadInput, unknown
 from steadyrun.step.evaluator import Evaluator
 from steadyrun.step.module import TrainModule
@@ -26,7 +27,10 @@ _SMALL_MODEL = 1_000_000
 
 
 class Validator:
-    """`needed` names the scores that adaptive shares follow. `log` adds scores to the curve."""
+    """`needed` names the scores that adaptive shares follow. `log` adds scores to the curve.
+
+    `batched` says whether the run trains on ready-made batches; its sets may then be such too.
+    """
 
     def __init__(
         self,
@@ -41,12 +45,21 @@ class Validator:
         emit: Callable[[events.Event], None],
         stopping: Callable[[], bool],
         wait_for_copy: Callable[[], None],
+        batched: Callable[[], bool] = lambda: False,
     ) -> None:
         config = state.given
-        self.evaluators = [
-            Evaluator(name, spec, config.seed, config.loader_workers)
+        self._sets = {
+            name: functools.partial(
+                Evaluator,
+                name,
+                spec,
+                config.seed,
+                config.loader_workers,
+                recogniser=Recogniser(name, lambda size: batched()),
+            )
             for name, spec in evals.items()
-        ]
+        }
+        self.evaluators = [make() for make in self._sets.values()]
         self._needed, self._state, self._module = needed, state, module
         self._journal, self._folder, self._log, self._emit = journal, folder, log, emit
         self._stopping, self._wait_for_copy = stopping, wait_for_copy
@@ -57,6 +70,10 @@ class Validator:
                 "Evaluations by time only report: just the first and the last count toward the "
                 "best weights and the patience."
             )
+
+    def choose_subsets_by_name(self) -> None:
+        """For a run begun by version 0.1.0, whose scores must stay comparable."""
+        self.evaluators = [make(subset_by_name=True) for make in self._sets.values()]
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -129,7 +146,7 @@ class Validator:
         self._last_step, scores = step, dict[str, float]()
         size = micro_batch_size(config, parallel.world.size)
         self._wait_for_copy()
-        with self._module.scoring_weights():
+        with self._module.trying():
             for evaluator in self.evaluators:
                 scored = evaluator.score(parallel, config.precision, size, self._stopping)
                 if scored is None:

@@ -102,7 +102,7 @@ class Actions:
             raise
         except BadInput as error:
             failure = str(error)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # such as from an argument parser
             failure = f"{name} raised {type(error).__name__}: {error}"
         if failures := [message for message in self._world.gather(failure) if message]:
             raise BadInput(failures[0])

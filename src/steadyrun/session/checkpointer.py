@@ -173,7 +173,8 @@ class Checkpointer:
         captured, shards = self._contents.capture(whole=whole)
         branch, manifests = self._journal.branch, []
         if best:  # first, as the checkpoint names it
-            weights = {name: captured[name] for name in ("model", "ema", "replicas", "aliases")}
+            names = ("model", "ema", "replicas", "aliases", "ema_from_optimizer")
+            weights = {name: captured[name] for name in names if name in captured}
             manifests.append(Manifest("best", step, branch, state=weights))
         if whole:
             captured["loop"] = state.state_dict() | captured.get("loop", {})

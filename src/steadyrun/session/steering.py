@@ -35,6 +35,7 @@ class Steering:
         self.paused = self.stopped = False
         self.exit_status: int | None = None  # set when a signal or the time limit stopped the run
         self.agenda: list[Due] = []  # journaled, and still to come
+        self.applying = ""  # the id of the command in hand, if it has one
         self.from_hooks: list[Command] = []
         self.answers_at_end: list[tuple[Command, Answer]] = []
         self._answers_after_save: list[tuple[Command, Answer]] = []
@@ -157,6 +158,7 @@ class Steering:
     def _take(self, command: Command) -> Answer:
         step = self._state.step
         action = self._actions.prepare(command)
+        self.applying = command.id
         message = action.carry_out()
         if action.lasting:
             self._note_applied(command)
@@ -194,7 +196,9 @@ class Steering:
             return  # a later command has overridden all of it
         try:
             action = self._actions.prepare(command)
-            if not action.lasting:  # first, so that a stop is not met again on resume
+            self.applying = command.id
+            # First, so that a stop is not met again on resume. A rewind's own entry says so.
+            if not action.lasting and command.name != "rewind":
                 self._journal.append("done", step, command=command.id)
             console.say(f"step {step}: {command}")
             action.carry_out()

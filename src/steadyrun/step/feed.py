@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import DataLoader
+
+from steadyrun.base import console
 from steadyrun.base.seeds import uniform
 from steadyrun.config import Config
 from steadyrun.data import batches
+from steadyrun.data.ready_made import Recogniser
 from steadyrun.data.request import Request
-from steadyrun.data.source import LoadOptions, open_source, own_batch_size
+from steadyrun.data.source import LoadOptions, Source, made_batch_size, open_source, own_batch_size
 from steadyrun.errors import BadInput
 from steadyrun.runtime.world import World
 from steadyrun.shares import Adaptive
@@ -43,13 +47,18 @@ class Work:
 class Feed:
     def __init__(self, tasks: Mapping[str, Task], config: Config, world: World) -> None:
         self.tasks, self._seed, self._world = tasks, config.seed, world
-        self.sources = {
-            name: open_source(
-                task.data,
-                LoadOptions(name, config.seed, task.collate, task.shuffle, config.loader_workers),
+        self._given, self._has_warned = config, False
+
+        def expect(size: int) -> bool:
+            return config.batch_size in (None, size) or config.micro_batch_size == size
+
+        seed, workers = config.seed, config.loader_workers
+        self.sources: dict[str, Source] = {}
+        for name, task in tasks.items():
+            options = LoadOptions(
+                name, seed, task.collate, task.shuffle, workers, recogniser=Recogniser(name, expect)
             )
-            for name, task in tasks.items()
-        }
+            self.sources[name] = open_source(task.data, options)
         # With no batch size given, each DataLoader keeps its own; a live change scales them all.
         own = {} if config.batch_size else {k: own_batch_size(t.data) for k, t in tasks.items()}
         self.own_batch_size = first = next(filter(None, own.values()), None)
@@ -60,10 +69,24 @@ class Feed:
         sizes = [source.size for source in self.sources.values()]
         return None if None in sizes else sum(filter(None, sizes))
 
-    @property
-    def stride(self) -> int | None:
-        """Positions per step when they are ready-made batches: one for each rank."""
-        return self._world.size if all(s.batched for s in self.sources.values()) else None
+    def stride(self, config: Config) -> int | None:
+        """Positions per step, if they are all ready-made batches."""
+        if not all(source.batched for source in self.sources.values()):
+            return None
+        return max(self._batches_per_step(name, config) for name in self.tasks)
+
+    def find_end_of_epoch(self, plan: Plan, progress: Progress) -> bool:
+        """Whether the last step ended an epoch of data without a length. Call it before `take`."""
+        if plan.epoch is not None:
+            return False
+        name = self._choose(self._shares(plan, progress), progress.step)
+        if (source := self.sources[name]).size is not None:
+            return False
+        passes = source.passes_at(progress.cursors.get(name, 0), plan.config.epochs)
+        before, epochs = progress.epochs, self._count_passes(name, passes, progress)
+        if epochs > before:
+            progress.epochs_before, progress.epochs = before, epochs
+        return epochs > before
 
     def take(self, plan: Plan, progress: Progress) -> Work | None:
         """The work of the next step, or None if the data has run out. Advances `progress`."""
@@ -84,7 +107,12 @@ class Feed:
 
         progress.step += 1
         progress.cursors[name] = request.span.stop
-        progress.positions += len(request.span)
+        before, progress.positions = progress.positions, progress.positions + len(request.span)
+        if epoch := plan.epoch:
+            progress.epochs_before, progress.epochs = before / epoch, progress.positions / epoch
+        else:
+            epochs = self._count_passes(name, getattr(source, "passes", 0), progress)
+            progress.epochs_before, progress.epochs = progress.epochs, epochs
         progress.examples[name] = progress.examples.get(name, 0) + examples
         so_far = sum(progress.examples.values())
         if rate_count := self.tasks[name]._rate_count:
@@ -93,10 +121,10 @@ class Feed:
 
     def request(self, name: str, plan: Plan, progress: Progress) -> Request:
         source, config, world = self.sources[name], plan.config, self._world
-        size = max(round((config.batch_size or 1) * self._scales.get(name, 1)), 1)
+        size = self._batch_size(name, config)
         micro_size = micro_batch_size(config, world.size, size)
         if source.batched:
-            size, micro_size = world.size, 1
+            size, micro_size = self._batches_per_step(name, config), 1
         if len(self.tasks) == 1 and (limit := plan.position_limit) is not None:
             size = min(size, limit - progress.positions)
         cursor = progress.cursors.get(name, 0)
@@ -109,6 +137,39 @@ class Feed:
     def close(self) -> None:
         for source in self.sources.values():
             source.close()
+
+    def _batch_size(self, name: str, config: Config) -> int:
+        return max(round((config.batch_size or 1) * self._scales.get(name, 1)), 1)
+
+    def _batches_per_step(self, name: str, config: Config) -> int:
+        """One ready-made batch for each rank, or as many as make up `batch_size`."""
+        data, ranks = self.tasks[name].data, self._world.size
+        is_meant = self._given.batch_size or own_batch_size(data)  # and not just the default
+        if not is_meant or not all(source.batched for source in self.sources.values()):
+            return ranks
+        each = made_batch_size(data) or config.micro_batch_size
+        if each is None:
+            if not self._has_warned and isinstance(data, DataLoader):
+                self._has_warned = True
+                console.warn(
+                    f"Each batch of {name!r} is one update, whatever batch_size says. To "
+                    "accumulate several, give their size as micro_batch_size."
+                )
+            return ranks
+        size = self._batch_size(name, config)
+        if size % each or (config.micro_batch_size or each) < each:
+            raise BadInput(
+                f"The loader of {name!r} makes batches of {each}, which cannot be cut. Give a "
+                f"multiple of {each} as batch_size, and leave out micro_batch_size."
+            )
+        return max(size // each, ranks)
+
+    def _count_passes(self, name: str, passes: int, progress: Progress) -> float:
+        """Note a task's passes, and return those that all tasks without a length have made."""
+        unsized = [name for name, source in self.sources.items() if source.size is None]
+        if name in unsized and passes > progress.passes.get(name, 0):
+            progress.passes[name] = passes
+        return float(min((progress.passes.get(name, 0) for name in unsized), default=0))
 
     def _count(
         self, name: str, request: Request, fetched: Mapping[int, Any]

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -37,8 +37,7 @@ class TrainModule:
 
     def place(self, optimizer: Any, config: Config) -> None:
         """Put the model on its devices, and make the optimizers."""
-        if not self.model.training:  # else parts that the user put in eval mode stay so
-            self.model.train()
+        _enter_train_mode(self.model)
         self.parallel = distribute(self.model, config, self._world)
         self.optimizers = Optimizers(optimizer, self.model)
 
@@ -56,16 +55,45 @@ class TrainModule:
     def configure(self, config: Config) -> None:
         self.ema.follow(config.ema)
 
+    def prepare_update(self, optimizers: Collection[str] | None, config: Config) -> None:
+        """Choose the optimizers that step, and average any layer that a hook has thawed."""
+        self.optimizers.choose(optimizers)
+        if config.ema:
+            self.ema.follow(config.ema)
+
     @contextlib.contextmanager
     def scoring_weights(self) -> Iterator[None]:
         """The model as it is scored and sampled. Nothing done inside reaches training."""
         buffers = Buffers(self.model)
         buffers.remember()
         try:
-            with in_eval_mode(self.model), self.ema.swapped_in(), self.parallel.agreed():
+            with (
+                in_eval_mode(self.model),
+                self.ema.swapped_in() if self.ema.tensors else self.optimizers.in_eval_mode(),
+                self.parallel.agreed(),
+            ):
                 yield
         finally:
             buffers.restore()
+
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """As `scoring_weights`, for a call of the loss, which may change the script's state too."""
+        own = {k: extra for k, extra in self._extras.items() if not k.startswith("data ")}
+        before = {name: tree.Copy(extra.state_dict()) for name, extra in own.items()}
+        try:
+            with self.scoring_weights():
+                yield
+        finally:
+            for name, extra in own.items():
+                if not before[name].matches(extra.state_dict()):
+                    extra.load_state_dict(before[name].value())
+
+    def release(self) -> None:
+        """Leave the user an ordinary model, with the weights that are meant for use."""
+        for optimizer in self.optimizers.two_point:
+            optimizer.eval()
+        self.parallel.release()
 
     def non_finite(self) -> set[int]:
         """The numbers of the trained parameters that hold a NaN or an infinity."""
@@ -90,6 +118,10 @@ class TrainModule:
         """The state as JSON, and the shards that this rank writes. Weights alone unless `whole`."""
         world, model, own = self._world, self.model, self.parallel.own_weights
         groups = {"model": model.state_dict(), "ema": self.ema.tensors}
+        if for_scoring := bool(self.optimizers.two_point and not self.ema.tensors):
+            with self.optimizers.in_eval_mode():  # saved as the average, which `load_weights` takes
+                trained = ((n, p) for n, p in model.named_parameters() if p.requires_grad)
+                groups["ema"] = {name: parameter.detach().clone() for name, parameter in trained}
         if whole:
             groups["optimizer"] = self.optimizers.state_dict()
         suffix = f"@{world.rank}" if own and world.rank else ""
@@ -97,6 +129,8 @@ class TrainModule:
         state = {name: tree.split(group, name + suffix, tensors) for name, group in groups.items()}
         replicas = world.gather(state)[1:] if own else []
         state |= {"replicas": replicas, "aliases": _aliases(model)}
+        if for_scoring:
+            state["ema_from_optimizer"] = True
         if whole:
             extras = {name: extra.state_dict() for name, extra in self._extras.items()}
             state["state"] = tree.split(extras, "state", tensors)
@@ -127,7 +161,7 @@ class TrainModule:
         weights = tree.join(mine["model"], read)
         _fit_buffers(model, weights)
         model.load_state_dict({k: v for k, v in weights.items() if v is not None}, strict=False)
-        means = tree.join(mine["ema"], read)
+        means = {} if state.get("ema_from_optimizer") else tree.join(mine["ema"], read)
         self.ema.tensors = {name: mean.to(world.device) for name, mean in means.items()}
         self.optimizers.load_state_dict(tree.join(mine["optimizer"], read))
 
@@ -177,6 +211,29 @@ def frozen_names(model: nn.Module) -> list[str]:
 
 def has_state(thing: object) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _enter_train_mode(model: nn.Module) -> None:
+    """Call `train()`, which may be the model's own. Parts that the user put in eval mode stay."""
+    left = [part for part in model.modules() if model.training and not part.training]
+    model.train()
+    left = [part for part in left if part.training]
+    for part in left:
+        part.training = False
+    inner = {child for part in left for child in part.children()}
+    outermost = {part for part in left if part not in inner}
+    names = [
+        name
+        for name, part in model.named_modules()
+        if part in outermost and any(parameter.requires_grad for parameter in part.parameters())
+    ]
+    if names:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        console.warn(
+            f"These parts are trained in eval mode, with no dropout and no new batch-norm "
+            f"statistics: {', '.join(names[:3])}{more}. Pretrained models arrive so; call "
+            "model.train() before the run. If it is meant, do it in the model's own train()."
+        )
 
 
 def _aliases(model: torch.nn.Module) -> dict[str, str]:

@@ -1,15 +1,18 @@
 """The user's optimizers, as one. They are touched only when a rate or decay has to change."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from steadyrun.errors import BadInput
+from steadyrun.base import console
+from steadyrun.errors import BadInput, unknown
 from steadyrun.runtime import torch_private
+from steadyrun.runtime.torch_private import local
 
 # These belong to the machine, so the running script's values win over a checkpoint's.
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
@@ -37,6 +40,13 @@ class Optimizers:
                 "The optimizer holds tensors that are not parameters of the model, so they would "
                 "not be saved. Make it from the model: optimizer=lambda model: ..."
             )
+        self.choose(None)
+        # Schedule-free optimizers train at one point, and have another for scoring.
+        self.two_point: list[Any] = [
+            o for o in self.named.values() if hasattr(o, "eval") and hasattr(o, "train")
+        ]
+        for two_point in self.two_point:
+            two_point.train()
         # As torch's own schedulers do, so that an optimizer used twice keeps its first rate.
         rates = [g.setdefault("initial_lr", float(g.get("lr") or 0)) for g in self.groups]
         decays = [float(group.get("weight_decay") or 0) for group in self.groups]
@@ -81,9 +91,47 @@ class Optimizers:
         actual = groups[self._lead].get("lr")
         return actual if isinstance(actual, float) else lr
 
+    def choose(self, names: Collection[str] | None) -> None:
+        """Name those that make the next steps, or None for all. Only their gradients count."""
+        self._chosen = [o for name, o in self.named.items() if names is None or name in names]
+        self.chosen_parameters = (
+            self.parameters
+            if names is None
+            else [p for o in self._chosen for p in parameters_of(o)]
+        )
+
+    def check_choices(self, choices: Mapping[str, Collection[str] | None]) -> None:
+        """`choices` has the `optimizers` of each task."""
+        used = {name for names in choices.values() for name in names or self.named}
+        for name in sorted(used - self.named.keys()):
+            raise unknown("optimizer", name, self.named)
+        for name in sorted(self.named.keys() - used):
+            console.warn(f"No task names the optimizer {name!r}, so it never steps.")
+        if min(len(choices), len(self.named)) > 1 and not any(choices.values()):
+            console.warn(
+                f"Every optimizer ({', '.join(self.named)}) steps on the loss of every task "
+                f"({', '.join(choices)}). If each task has its own, as in a GAN, give "
+                "Task(..., optimizers=[NAME]). Naming them all says that this is meant."
+            )
+
     def step(self) -> None:
-        for optimizer in self.named.values():
+        for optimizer in self._chosen:
             optimizer.step()
+
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        """Inside, the model holds the weights that the optimizers would have scored."""
+        weights = [local(p).detach() for o in self.two_point for p in parameters_of(o)]
+        raw = [weight.to("cpu", copy=True) for weight in weights]
+        for optimizer in self.two_point:
+            optimizer.eval()
+        try:
+            yield
+        finally:
+            for optimizer in self.two_point:
+                optimizer.train()
+            for weight, kept in zip(weights, raw, strict=True):  # the way back rounds
+                weight.copy_(kept)
 
     def describe(self) -> list[str]:
         """What must not change between starts: one line for each group."""

@@ -1,10 +1,11 @@
 """The settings in force, and the learning rate as a pure function of them and the step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from steadyrun.base import intervals
 from steadyrun.config import Config, needs_total
 from steadyrun.control.changes import LENGTH, LIVE, SHARE
 from steadyrun.errors import BadInput, unknown
@@ -19,7 +20,8 @@ class Plan:
     config: Config
     shares: Mapping[str, float | str]
     epoch: int | None  # positions in one pass over every task's data
-    stride: int | None  # positions per step, if the batch size does not say
+    # Positions per step under given settings, or None where the batch size says.
+    stride: Callable[[Config], int | None] | None
     total: int | None = None  # None for no known end
     # A new total plans the rest again: the decay starts over from `level` at step `origin`.
     origin: int = 0
@@ -53,6 +55,8 @@ class Plan:
     def changed(self, values: Mapping[str, Any], progress: Progress, given: Config) -> "Plan":
         """The plan after a `set`. `given` is this start's config, which has any function."""
         new = self._with(values, given).measured(progress)
+        if self.stride and values.keys() & {"batch_size", "micro_batch_size"}:
+            self.stride(new.config)  # which refuses a size that ready-made batches cannot fill
         if (new.config.schedule, new.config.period) != (self.config.schedule, self.config.period):
             return replace(new, origin=0, level=1.0)
         if new.total == self.total or not needs_total(new.config):
@@ -71,7 +75,8 @@ class Plan:
             total = config.steps
         elif (limit := self.position_limit) is not None:
             left = max(limit - progress.positions, 0)
-            total = progress.step + math.ceil(left / (self.stride or config.batch_size or 1))
+            stride = self.stride(config) if self.stride else None
+            total = progress.step + math.ceil(left / (stride or config.batch_size or 1))
         elif needs_total(config):
             raise BadInput(
                 f"The schedule {config.schedule} needs a total, and the data has no length. "
@@ -79,6 +84,14 @@ class Plan:
             )
         if all(share == 0 for share in self.shares.values()):
             raise BadInput("Expected at least one task with a share above 0.")
+        if math.isinf(sum(s for s in self.shares.values() if not isinstance(s, str))):
+            raise BadInput("The shares are too large to add up. Only their ratios count.")
+        for name in ("eval_every", "save_every", "keep_every", "log_every"):
+            if self.epoch is None and (intervals.epochs(getattr(config, name)) or 0) % 1:
+                raise BadInput(
+                    f"{name} is {getattr(config, name)}, and the data has no length. "
+                    "Give whole epochs, or steps."
+                )
         return replace(self, total=total)
 
     def state(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ class Task:
     `count(batch)` is how many things the mean is over: examples by default. `unit` names them
     in the logged rate, as in "tokens". `collate(examples)` makes a batch. `share` weighs this
     task against the others: a number, a function of the step, or `shares.Adaptive`.
+    `optimizers` names those that step on this task's loss: all by default.
     """
 
     data: Any
@@ -32,6 +33,7 @@ class Task:
     share: float | Callable[[int], float] | Adaptive = 1.0
     shuffle: bool = True
     unit: str | None = None
+    optimizers: Sequence[str] | None = None
     # For recipes whose rate counts more than the mean is over, such as the tokens of prompts.
     _rate_count: Callable[[Any], float] | None = field(default=None, repr=False)
 
@@ -39,6 +41,12 @@ class Task:
         # A criterion, such as nn.CrossEntropyLoss(), is a function of (output, target).
         if not callable(self.loss) or isinstance(self.loss, torch_private.LossModule):
             raise BadInput("Expected Task(data, loss), with loss a function of (model, batch).")
+        if self.optimizers is not None:
+            names = [self.optimizers] if isinstance(self.optimizers, str) else self.optimizers
+            is_list = isinstance(names, list | tuple | set) and len(names) > 0
+            if not is_list or not all(isinstance(name, str) for name in names):
+                raise BadInput('Expected optimizers as a list of their names, such as ["d"].')
+            object.__setattr__(self, "optimizers", tuple(names))
 
 
 @dataclass(frozen=True)

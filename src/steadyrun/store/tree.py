@@ -58,6 +58,24 @@ def split(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
     )
 
 
+class Copy:
+    """State as it is now, kept on the host."""
+
+    def __init__(self, value: Any) -> None:
+        tensors: dict[str, torch.Tensor] = {}
+        self._tree = split(value, "state", tensors)
+        self._tensors = {name: (t.to("cpu", copy=True), t.device) for name, t in tensors.items()}
+
+    def matches(self, value: Any) -> bool:
+        tensors: dict[str, torch.Tensor] = {}
+        if split(value, "state", tensors) != self._tree:
+            return False
+        return all(torch.equal(t.cpu(), self._tensors[name][0]) for name, t in tensors.items())
+
+    def value(self) -> Any:
+        return join(self._tree, lambda name: self._tensors[name][0].to(self._tensors[name][1]))
+
+
 def join(node: Any, read: Callable[[str], torch.Tensor]) -> Any:
     """The inverse of `split`."""
     if isinstance(node, list):

@@ -8,10 +8,12 @@ from torch import nn
 
 from steadyrun.base import console, files
 from steadyrun.control import lock
+from steadyrun.control.journal import Journal
 from steadyrun.control.status import status
 from steadyrun.errors import Damaged
 from steadyrun.restore import weights
-from steadyrun.step.evaluator import Evaluator, evaluate
+from steadyrun.run import record
+from steadyrun.step.evaluator import Evaluator, score_alone
 from steadyrun.step.task import Eval
 from steadyrun.store import metrics
 from steadyrun.store.catalog import CheckpointCatalog
@@ -38,7 +40,8 @@ def follow(
     does not repeat them. By default averaged weights are scored, if the run has them.
     """
     folder = Folder.existing(run)
-    sets = {name: Evaluator(name, spec, seed=0).fingerprint() for name, spec in evals.items()}
+    evaluators = _evaluators(Journal(folder), evals)
+    sets = {name: evaluator.fingerprint() for name, evaluator in evaluators.items()}
     path = folder.evals / f"follow-{files.checksum(ascii((sets, which)).encode())[:8]}.jsonl"
     done = {(row["step"], row.get("branch")) for row in metrics.read(path)}
     last_alive = time.monotonic()
@@ -51,8 +54,8 @@ def follow(
             done.add((manifest.step, manifest.branch))
             if _load(folder, manifest, model, averaged=which != "latest"):
                 row: dict[str, Any] = {"step": manifest.step}
-                for name, spec in evals.items():
-                    scores = evaluate(model, spec, device=device, precision=precision)
+                for name, evaluator in evaluators.items():
+                    scores = score_alone(model, evaluator, device, precision)
                     row |= {f"{name}/{metric}": score for metric, score in scores.items()}
                 metrics.append_report(path, {**row, "branch": manifest.branch})
                 yield row
@@ -62,6 +65,13 @@ def follow(
         elif current.state != "dead" or time.monotonic() - last_alive > _REVIVAL_SECONDS:
             return
         time.sleep(_POLL_SECONDS)
+
+
+def _evaluators(journal: Journal, evals: Mapping[str, Eval]) -> dict[str, Evaluator]:
+    """With the run's own seed and names, so that a set is scored as the run would score it."""
+    start = journal.last("start")
+    seed, by_name = start["identity"]["seed"] if start else 0, record.has_subsets_by_name(start)
+    return {k: Evaluator(k, spec, seed, subset_by_name=by_name) for k, spec in evals.items()}
 
 
 def _load(folder: Folder, manifest: Manifest, model: nn.Module, *, averaged: bool) -> bool:
