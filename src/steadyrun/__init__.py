@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from steadyrun.hooks.track import Track as Track
     from steadyrun.hooks.wrappers import every as every
     from steadyrun.hooks.wrappers import reporting as reporting
+    from steadyrun.loop.loop import Loop as Loop
     from steadyrun.recipes.lm.engine import generate as generate
     from steadyrun.restore.fork import fork as fork
     from steadyrun.restore.warm_start import WarmStart as WarmStart
@@ -56,6 +57,7 @@ _HOMES = {
     "hooks.profile": ("Profile",),
     "hooks.track": ("Track",),
     "hooks.wrappers": ("every", "reporting"),
+    "loop.loop": ("Loop",),
     "recipes.lm.engine": ("generate",),
     "restore.fork": ("fork",),
     "restore.warm_start": ("WarmStart",),

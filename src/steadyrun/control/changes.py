@@ -1,5 +1,6 @@
 """Which settings can change in the middle of a run."""
 
+import numbers
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -38,17 +39,20 @@ def overlaid(older: Mapping[str, Any], newer: Mapping[str, Any]) -> dict[str, An
     return {**untouched(older, newer), **newer}
 
 
-def parse(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked values of a `set`."""
+def parse(values: Mapping[str, Any], variables: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The checked values of a `set`. `variables` has the present values of a Loop's."""
+    variables = variables or {}
     if not values:
         raise BadInput(f"Expected NAME=VALUE after set. The names are: {', '.join(LIVE)}.")
     declared, parsed = settings.declarations(Config), {}
     for spelled, raw in values.items():
         name = spelled.replace("-", "_")
-        if spelled.startswith(SHARE):
+        if spelled in variables:
+            parsed[spelled] = _like(variables[spelled], spelled, raw)
+        elif spelled.startswith(SHARE):
             parsed[spelled] = replace(declared["min_lr"], name=spelled).parse(raw)
         elif name not in LIVE:
-            raise unknown("live setting", spelled, [*LIVE, SHARE + "TASK"])
+            raise unknown("live setting", spelled, [*LIVE, SHARE + "TASK", *variables])
         elif (value := declared[name].parse(raw)) is None and name in _NEVER_NONE:
             raise BadInput(f"Bad {name} {raw!r}: expected a value.")
         elif value == "auto":
@@ -58,3 +62,13 @@ def parse(values: Mapping[str, Any]) -> dict[str, Any]:
         else:
             parsed[name] = value
     return parsed
+
+
+def _like(present: object, name: str, raw: object) -> Any:
+    """A variable keeps its type, so that a slip cannot crash the script at every resume."""
+    kinds = {bool: bool, numbers.Integral: int, numbers.Real: float, str: str}
+    kind = next((kinds[k] for k in kinds if isinstance(present, k)), int | float | str | None)
+    try:
+        return settings.convert(raw, kind)
+    except ValueError as error:
+        raise BadInput(f"Bad {name} {raw!r}: {error}, as it is {present!r} now.") from None

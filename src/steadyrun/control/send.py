@@ -34,7 +34,7 @@ def send(
     folder = Folder.existing(run)
     request = Command.from_words(command, args, values=values, at=at)
     if request.name == "set":
-        request = replace(request, values=changes.parse(request.values))
+        request = replace(request, values=changes.parse(request.values, status(run).variables))
     elif not (current := status(run)).alive and not lock.is_held(folder):
         raise _not_alive(folder, current.state)
     inbox = Inbox(folder)

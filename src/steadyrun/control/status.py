@@ -37,6 +37,7 @@ class Status:
     saved: dict[str, Any] | None = None  # step, and time in seconds since 1970
     pending: list[str] = field(default_factory=list)  # commands that have not taken effect
     message: str = ""  # why it ended, or what it waits for
+    variables: dict[str, Any] = field(default_factory=dict)  # those of a Loop that can be set
 
     @property
     def alive(self) -> bool:

@@ -41,7 +41,7 @@ def branch(
     source = Folder.existing(run)
     catalog = CheckpointCatalog(source)
     manifest = catalog.state_at(step)
-    values = changes.parse(live) if live else None
+    values = changes.parse(live, status.status(run).variables) if live else None
     with files.new_folder(Folder(new).path) as path:  # so the branch appears with its settings
         _fill(source, folder := Folder(path), catalog, manifest, replay=False)
         folder.write_settings(amend(read_settings(path)))

@@ -26,6 +26,7 @@ from steadyrun.runtime.devices import autocast, borrowed_generators, training_sw
 from steadyrun.runtime.world import World
 from steadyrun.session.actions import BUILT_IN, Offered
 from steadyrun.session.identity import About
+from steadyrun.session.stateful import stateful
 from steadyrun.step import evaluator
 from steadyrun.step.module import frozen_names
 from steadyrun.step.task import Task
@@ -49,7 +50,8 @@ class Run:
 
     `optimizer` makes one optimizer, or a dict of them, from the model. `tasks` is a `Task` or a
     dict of them. `evals` maps names to data or to `Eval`s. `hooks` are called as `hook(run,
-    event)`. `state` holds things with `state_dict` and `load_state_dict`, saved by name.
+    event)`. `state` names what else to save: things with `state_dict` and `load_state_dict`,
+    tensors, arrays, random generators, and lists, dicts, sets and deques.
     `init_from` gives a new run its first parameters. Without `save_frozen`, checkpoints hold only
     a checksum of frozen parameters, which the script must then supply at each start.
     """
@@ -91,7 +93,7 @@ class Run:
             evals={k: evaluator.complete(k, v, named) for k, v in (evals or {}).items()},
             config=config,
             hooks=dict(hooks or {}),
-            state=dict(state or {}),
+            state={name: stateful(name, thing) for name, thing in (state or {}).items()},
             commands={},
             init_from=init_from,
             about=about or About(),

@@ -48,9 +48,6 @@ class Setup:
         for name, hook in self.hooks.items():
             if not callable(hook):
                 raise BadInput(f"Expected the hook {name!r} to be a function of (run, event).")
-        for name, thing in self.state.items():
-            if not has_state(thing):
-                raise BadInput(f"Expected state_dict and load_state_dict on the state {name!r}.")
         for name, spec in self.evals.items():
             if not name or "/" in name or name in ("task", "time"):
                 raise BadInput(f"An evaluation set cannot be named {name!r}. Use a plain word.")

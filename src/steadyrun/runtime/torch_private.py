@@ -113,3 +113,17 @@ def int8_embedding_bag() -> Any:
     """The weighted sum of rows of 8-bit numbers, or None if this build lacks it."""
     operator = getattr(torch.ops.quantized, "embedding_bag_byte_rowwise_offsets", None)
     return operator and operator.default
+
+
+def index_batches(iterator: Any) -> Iterator[Any] | None:
+    """The indices still to come, if `iterator` is torch's own and reads them in this process."""
+    plain = type(iterator) is torch.utils.data.dataloader._SingleProcessDataLoaderIter
+    if not plain or isinstance(iterator._dataset, torch.utils.data.IterableDataset):
+        return None
+    indices: Iterator[Any] = iterator._sampler_iter
+    return indices
+
+
+def has_workers(loader: Any) -> bool:
+    """Whether a DataLoader with persistent workers has started them."""
+    return loader._iterator is not None

@@ -6,7 +6,7 @@ from typing import Any
 
 from steadyrun.base import console
 from steadyrun.config import Config
-from steadyrun.control import commands
+from steadyrun.control import changes, commands
 from steadyrun.control.changes import LENGTH
 from steadyrun.control.commands import Command
 from steadyrun.errors import BadInput, unknown
@@ -50,6 +50,10 @@ class Actions:
         self.built_in: dict[str, Callable[..., str | None]] = {}
         self._state, self._hooks, self._world = state, hooks, world
         self._offered, self._sets, self._configure = offered, sets, configure
+
+    def parsed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The checked values of a `set`."""
+        return changes.parse(values)
 
     def prepare(self, command: Command) -> Action:
         """Raises `BadInput` for a command that must be refused."""

@@ -99,14 +99,14 @@ class Checkpointer:
         """The first save held weights alone; later ones hold the optimizer's state too."""
         return self._writer.seconds * (1 if self._has_saved_optimizer else 3)
 
-    def save_if_due(self, ending: Ending | None = None) -> bool:
+    def save_if_due(self, ending: Ending | None = None, *, keep: bool = False) -> bool:
         """False if the run needs this checkpoint, and its weights are no longer finite."""
         step, config = self._state.step, self._state.config
         # The end of data without a length is found after its last step, and may make a save due.
         place = step, self._state.progress.epochs
         arrived, self._considered = place != self._considered, place
         unsaved = step != self._saved or self._state.unsaved
-        kept = arrived and self._is_kept()
+        kept = keep or (arrived and self._is_kept())
         anchor = arrived and step % config.anchor_every == 0
         needed = unsaved and (anchor or ending is not None or self._requested)
         periodic = arrived and self._state.is_due(config.save_every)

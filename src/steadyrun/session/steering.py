@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 from steadyrun import events
 from steadyrun.base import console, files
-from steadyrun.control import changes, commands
+from steadyrun.control import commands
 from steadyrun.control.commands import Command, Due
 from steadyrun.control.inbox import Answer
 from steadyrun.control.journal import Journal
@@ -131,7 +131,7 @@ class Steering:
 
     def _queue_for_hook(self, command: Command) -> None:
         """The queue is saved, as a signal may come between a hook's command and its turn."""
-        progress, command = self._state.progress, _parsed(command)
+        progress, command = self._state.progress, self._parsed(command)
         if command.at is None:
             progress.scheduled.append(asdict(replace(command, at=progress.step)))
         # A hook that schedules at every start must not do it twice, or for a step that is over.
@@ -142,7 +142,7 @@ class Steering:
     def _receive(self, command: Command) -> None:
         """Take a command from outside. A bad one is refused, and the run goes on."""
         try:
-            command = _parsed(command)
+            command = self._parsed(command)
             answer = self._take(command) if command.at is None else self._schedule(command)
         except BadInput as error:
             console.warn(f"Refused `{command}`: {error}")
@@ -220,8 +220,7 @@ class Steering:
             inbox = self._watcher.inbox
             files.retry_write(lambda: inbox.answer(command, answer), "answer a command")
 
-
-def _parsed(command: Command) -> Command:
-    return (
-        replace(command, values=changes.parse(command.values)) if command.name == "set" else command
-    )
+    def _parsed(self, command: Command) -> Command:
+        if command.name != "set":
+            return command
+        return replace(command, values=self._actions.parsed(command.values))
