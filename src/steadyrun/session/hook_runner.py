@@ -8,12 +8,15 @@ import torch
 from steadyrun import events
 from steadyrun.base import console
 from steadyrun.base.seeds import key
-from steadyrun.runtime.devices import seed_generators
+from steadyrun.runtime.devices import borrowed_generators, seed_generators
 from steadyrun.step.state import TrainState
 
 
 class HookRunner:
-    """`handle` is the first argument of each hook. `wait_for_copy` is that of the save in hand."""
+    """`handle` is the first argument of each hook. `wait_for_copy` is that of the save in hand.
+
+    With `keep_generators`, the global generators are the script's, and no hook may move them.
+    """
 
     def __init__(
         self,
@@ -22,13 +25,17 @@ class HookRunner:
         state: TrainState,
         device: torch.device,
         wait_for_copy: Callable[[], None],
+        *,
+        keep_generators: bool = False,
     ) -> None:
+        self._keep_generators = keep_generators
         self.named, self._handle, self._state = hooks, handle, state
         self._device, self._wait_for_copy = device, wait_for_copy
 
     def emit(self, event: events.Event) -> None:
-        for name, hook in self.named.items():
-            self.call(("hook", name, type(event).__name__, event.step), hook, event)
+        with self._borrowing():
+            for name, hook in self.named.items():
+                self.call(("hook", name, type(event).__name__, event.step), hook, event)
 
     def call(
         self,
@@ -60,6 +67,12 @@ class HookRunner:
         """Every hook hears of it, even if another one fails in turn."""
         for name, hook in self.named.items():
             try:
-                hook(self._handle, events.End(step, "failed", error))
+                with self._borrowing():
+                    hook(self._handle, events.End(step, "failed", error))
             except Exception as second:
                 console.warn(f"The hook {name} failed as well: {second!r}")
+
+    def _borrowing(self) -> contextlib.AbstractContextManager[None]:
+        if self._keep_generators and self.named:
+            return borrowed_generators(self._device)
+        return contextlib.nullcontext()

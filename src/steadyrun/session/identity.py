@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,7 @@ class About:
     identity: Mapping[str, Any] = field(default_factory=dict)  # JSON that must not change
     machine: Mapping[str, Any] = field(default_factory=dict)  # JSON that rounding depends on
     assets: Mapping[str, bytes] = field(default_factory=dict)  # small files kept in assets/
+    unsaved: Sequence[str] = ()  # names or patterns of what may change without being saved
 
 
 def describe_model(model: nn.Module) -> dict[str, Any]:
@@ -64,14 +65,38 @@ def of_run(
     }
     # A recipe's identity describes its model, whose layers may be swapped for faster ones.
     if not ("recipe" in about.identity and "recipe" in about.settings):
-        # Another activation or dropout rate leaves every shape as it was. Other releases of torch
-        # may print their layers differently, so this is only held against the same release.
-        layers = [
-            (name, repr(module))
-            for name, module in model.named_modules()
-            if type(module).__module__.startswith("torch.nn.") and not any(module.children())
-        ]
-        record[f"model's list of layers (torch {torch.__version__})"] = _digest(layers)
+        record |= _layers("model", model)
+    return _as_json(record)
+
+
+def of_loop(
+    models: Mapping[str, nn.Module], optimizers: Mapping[str, object], ranks: int, about: About
+) -> dict[str, Any]:
+    """As `of_run`, for a script's own loop, whose data and seed are out of sight."""
+    record: dict[str, Any] = {"tasks": [], "number of processes": ranks}
+    for name, model in models.items():
+        shapes = [(key, p.dtype, tuple(p.shape)) for key, p in model.named_parameters()]
+        size = sum(p.numel() for p in model.parameters())
+        record[f"shape of {name}"] = f"{size:,} parameters ({_digest(shapes)})"
+        record |= _layers(name, model)
+    record |= {f"class of {name}": type(thing).__name__ for name, thing in optimizers.items()}
+    return _as_json({**record, **about.identity})
+
+
+def _layers(name: str, model: nn.Module) -> dict[str, str]:
+    """Another activation or dropout rate leaves every shape as it was.
+
+    Other releases of torch may print their layers differently, so the name holds the release.
+    """
+    layers = [
+        (key, repr(module))
+        for key, module in model.named_modules()
+        if type(module).__module__.startswith("torch.nn.") and not any(module.children())
+    ]
+    return {f"{name}'s list of layers (torch {torch.__version__})": _digest(layers)}
+
+
+def _as_json(record: Mapping[str, Any]) -> dict[str, Any]:
     as_json: dict[str, Any] = json.loads(json.dumps(record))
     return as_json
 
@@ -125,11 +150,15 @@ def warn_of_rounding(previous: Entry, now: Mapping[str, Any]) -> None:
         )
 
 
-def settings(config: Config, given: Mapping[str, Any], about: About) -> dict[str, Any]:
-    """The contents of settings.toml."""
+def settings(
+    config: Config, given: Mapping[str, Any], about: About, *, whole: bool = True
+) -> dict[str, Any]:
+    """The contents of settings.toml. Only a `whole` config has a seed and a machine."""
     machine = {name: getattr(config, name) for name in MACHINE if name not in UNRECORDED}
     live = {name: value for name, value in given.items() if not name.startswith(SHARE)}
     notes = about.notes or None
+    if not whole:
+        return {"notes": notes, **live, "max_time": config.max_time, **about.settings}
     return {"notes": notes, "seed": config.seed, **live, **machine, **about.settings}
 
 

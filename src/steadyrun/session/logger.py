@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -38,7 +38,7 @@ class Logger:
         self._state, self._folder, self._writes = state, folder, writes
         self._outputs: tuple[metrics.MetricsFile, TensorBoardWriter] | None = None
         self._timer = intervals.Timer()
-        self._window: deque[tuple[float, int, float, str | None]] = deque(maxlen=_WINDOW)
+        self._window: deque[tuple[float, int, float, str | None, int]] = deque(maxlen=_WINDOW)
         self._spent: Counter[str] = Counter()  # seconds since the last row, and steps
         self._clocked: dict[str, float] = {}
         self._smoothed = self._smoothed_weight = 0.0
@@ -66,6 +66,7 @@ class Logger:
         row: Mapping[str, Any],
         seconds: float,
         *,
+        steps: int = 1,
         examples: int = 0,
         count: float = 0,
         unit: str | None = None,
@@ -73,7 +74,8 @@ class Logger:
     ) -> None:
         """Begin the row of a new step, which took `count` of `unit` in `examples`.
 
-        `carried` values stay in the following rows until one is written.
+        `seconds` are those of the `steps` since the last call. `carried` values stay in the
+        following rows until one is written.
         """
         self.flush()
         progress, interval, step = self._state.progress, self._state.config.log_every, row["step"]
@@ -94,16 +96,16 @@ class Logger:
         )
         progress.seconds += seconds
         self._written = False
-        self._spent["steps"] += 1
-        self.longest_step = max(self.longest_step * _SMOOTHING, seconds)
-        self._window.append((seconds, examples, count, unit))
+        self._spent["steps"] += steps
+        self.longest_step = max(self.longest_step * _SMOOTHING, seconds / steps)
+        self._window.append((seconds, examples, count, unit, steps))
 
-    def add(self, values: Mapping[str, Any]) -> None:
+    def add(self, values: Mapping[str, Any], reserved: Collection[str] = RESERVED) -> None:
         """Put more into this step's row, which is then written whatever the interval."""
         progress = self._state.progress
         if self._telling:
             raise BadInput("On Logged the row is already written. Log on an earlier event.")
-        if taken := sorted(RESERVED & values.keys()):
+        if taken := sorted(values.keys() & reserved):
             raise BadInput(f"The run logs {taken[0]!r} itself. Log yours under another name.")
         try:
             with torch.no_grad():
@@ -121,9 +123,8 @@ class Logger:
         self._timer.restart()
         if self._spent["steps"] and not self._clocked:
             steps = self._spent["steps"]
-            split = {
-                f"time/{part}": self._spent[part] / steps for part in ("data", "compute", "save")
-            }
+            parts = ("data", "compute", "save") if "compute" in self._spent else ()  # not in a Loop
+            split = {f"time/{part}": self._spent[part] / steps for part in parts}
             self._clocked = {k: float(f"{v:.4g}") for k, v in (self._rates() | split).items()}
             self._spent.clear()
         progress.row |= self._clocked
@@ -153,13 +154,14 @@ class Logger:
         return Readout(step, plan.total, row.get("loss"), smoothed, row.get("lr"), rates, left)
 
     def _rates(self) -> dict[str, float]:
-        window = list(self._window)
-        if not (seconds := sum(entry[0] for entry in window)):
+        if not (window := list(self._window)):
             return {}
-        totals = {"steps": float(len(window)), "examples": sum(entry[1] for entry in window)}
-        for unit in {entry[3] for entry in window}:
-            if unit:
-                totals[unit] = sum(entry[2] for entry in window if entry[3] == unit)
+        times, examples, counts, units, steps = zip(*window, strict=True)
+        if not (seconds := sum(times)):
+            return {}
+        totals = {"steps": sum(steps), **({"examples": sum(examples)} if any(examples) else {})}
+        for unit in filter(None, set(units)):
+            totals[unit] = sum(n for n, its in zip(counts, units, strict=True) if its == unit)
         return {f"{unit}_per_s": total / seconds for unit, total in totals.items()}
 
 

@@ -18,6 +18,7 @@ from steadyrun.control.signals import Signals
 from steadyrun.control.status import State, Status, publish
 from steadyrun.control.watcher import Watcher, stacks
 from steadyrun.errors import BadInput, Damaged
+from steadyrun.proof.verifier import Verifier, losses_after
 from steadyrun.restore import recovery
 from steadyrun.runtime.world import World
 from steadyrun.session import changed_flags, debugger, failures, identity
@@ -41,6 +42,7 @@ class Session:
 
     A loop calls, inside `locked`: `resume` and `begin` inside `starting`, and then its steps and
     `end` inside `running`. `handle` is what hooks and commands get as their first argument.
+    `details` gives fields of the status that the loop knows better.
     """
 
     def __init__(
@@ -56,8 +58,11 @@ class Session:
         commands: Mapping[str, Offered],
         sets: Collection[str] = (),
         since: float,
+        actions: Callable[..., Actions] = Actions,
+        details: Callable[[], Mapping[str, Any]] = dict,
+        keep_generators: bool = False,
     ) -> None:
-        self.folder, self.world = folder, world
+        self.folder, self.world, self._details = folder, world, details
         self._contents, self._signals, self._handle = contents, signals, handle
         self._token, self._ids = world.gather(new_id())[0], 0
         self._time_limit = TimeLimit(config.max_time, since)
@@ -70,7 +75,15 @@ class Session:
             on_row=lambda row: self.hooks.emit(events.Logged(row["step"], row)),
         )
         self.writer = Writer(folder, world.rank, world.size, self.logger.sync)
-        self.hooks = HookRunner(hooks, handle, state, world.device, self.writer.wait_for_copy)
+        self.hooks = HookRunner(
+            hooks,
+            handle,
+            state,
+            world.device,
+            self.writer.wait_for_copy,
+            keep_generators=keep_generators,
+        )
+        self.verifier = Verifier(journal, self.hooks.trouble)
         self.checkpointer = Checkpointer(
             state,
             contents,
@@ -82,7 +95,7 @@ class Session:
             timing=functools.partial(self.logger.timing, "save"),
         )
         self.watcher = Watcher(folder, self.status)
-        self.actions = Actions(state, self.hooks, world, commands, sets, self._configure)
+        self.actions = actions(state, self.hooks, world, commands, sets, self._configure)
         self.actions.built_in |= {"save": self.checkpointer.request, "stacks": stacks}
         self.steering = Steering(
             state, journal, world, signals, self.watcher, self.actions, self.hooks.emit
@@ -119,13 +132,17 @@ class Session:
         fixed: dict[str, Any],
         model: dict[str, Any],
         planned_bytes: Callable[[], int],
+        names: Collection[str] | None = None,
     ) -> None:
-        """Journal this start, and restore the checkpoint. `fixed` is the run's identity."""
+        """Journal this start, and restore the checkpoint. `fixed` is the run's identity.
+
+        `names` are the settings to record, for a loop that does not have them all.
+        """
         state, journal, previous = self.state, self.journal, resume.previous
-        given = state.plan.recorded()
+        given = {k: v for k, v in state.plan.recorded().items() if names is None or k in names}
         environment = identity.environment(state.config, self.world, about)
         changes = self._changed_flags(resume, given)
-        settings = identity.settings(state.given, given, about)
+        settings = identity.settings(state.given, given, about, whole=names is None)
         run_id = self.world.on_chief(lambda: resume.describe(about.assets, settings))
         manifest = resume.found.manifest
         step = manifest.step if manifest else 0
@@ -144,6 +161,8 @@ class Session:
             environment=environment,
             model={**model, "description": None} if previous else model,
         )
+        if manifest and previous and previous["environment"] == environment:
+            self.verifier.expect(self.world.on_chief(lambda: losses_after(self.folder, step)))
         self._adopt(resume.found)
         if manifest:
             journal.note_beginning()
@@ -168,6 +187,7 @@ class Session:
 
     def listen(self, timers: Sequence[str] = ()) -> None:
         """Take in signals and commands, and those that the clock asks for."""
+        self.verifier.compare(self.state.progress.row)
         if self._signals.stop == signal.SIGINT and self.state.config.debug == "interrupt":
             self._signals.clear()
             self.debug()
@@ -186,6 +206,7 @@ class Session:
 
     def end(self, ending: Ending) -> None:
         folder, step, best = self.folder, self.state.step, self.state.best
+        self.verifier.compare(self.state.progress.row, last=True)
         if self.world.is_chief and ending == "finished":
             files.retry_write(lambda: plot.save(folder), "save the plot")
         message = ""
@@ -221,7 +242,7 @@ class Session:
             self.state.finished or plan.own_scheduler or callable(plan.config.schedule)
         )
         failure = self.writer.failure
-        return Status(
+        current = Status(
             state="paused" if self.steering.paused else "running",
             step=now.step,
             steps=now.total,
@@ -235,6 +256,7 @@ class Session:
             pending=[f"{due.command} (at step {due.step})" for due in self.steering.agenda],
             message=f"waiting for the disk: {failure.strerror}" if failure else "",
         )
+        return replace(current, **self._details())
 
     def _made_last_start(self) -> bool:
         with contextlib.suppress(Damaged):

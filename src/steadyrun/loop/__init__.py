@@ -1,0 +1,1 @@
+"""`Loop`: a script's own training loops, made to survive a kill."""
