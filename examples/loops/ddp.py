@@ -36,4 +36,5 @@ for epoch in loop.over(range(5)):
         loop.log(loss=loss)
     if dist.get_rank() == 0:
         print(f"epoch {epoch}: loss {loss.item():.3f}")
+dist.barrier()
 dist.destroy_process_group()

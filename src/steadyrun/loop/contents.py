@@ -97,7 +97,8 @@ class Contents:
 
     def state_dict(self) -> dict[str, Any]:
         """The weights are under "model" as in any run; of several modules, each behind its name."""
-        weights, modules = {}, {}
+        weights: dict[str, Any] = {}
+        modules = {}
         for name, module in self.modules.items():
             prefix, own = f"{name}." if len(self.modules) > 1 else "", module.state_dict()
             weights |= {prefix + key: value for key, value in own.items()}

@@ -37,7 +37,8 @@ def restore(optimizers: Mapping[str, Optimizer], saved: Mapping[str, Any]) -> No
         _undo_casts(optimizer, saved[name])
     for name, optimizer in optimizers.items():
         listed, groups, state = before[name]
-        for old, new in zip([state, *groups], [optimizer.state, *optimizer.param_groups]):  # noqa: B905
+        pairs: Any = zip([state, *groups], [optimizer.state, *optimizer.param_groups], strict=True)
+        for old, new in pairs:
             if old is not new:
                 old.clear()
                 old.update(new)
