@@ -146,8 +146,8 @@ class Session:
         run_id = self.world.on_chief(lambda: resume.describe(about.assets, settings))
         manifest = resume.found.manifest
         step = manifest.step if manifest else 0
-        if changes:
-            changed_flags.record(journal, self.watcher.inbox, step, changes, self.new_id())
+        if manifest and changes:
+            changed_flags.record(journal, self.watcher.inbox, manifest, changes, self.new_id())
         journal.append(
             "start",
             step,
