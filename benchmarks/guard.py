@@ -211,6 +211,7 @@ HEALTHY = {
     "regression, Cauchy noise": heavy_tails(1.0),
     "regression on claims that are 99% zeros": rare_claims,
     "targets that grow fivefold at step 200": growing_targets(lambda s: 5 if s >= ONSET else 1),
+    "targets that grow fiftyfold at step 200": growing_targets(lambda s: 50 if s >= ONSET else 1),
     "a curriculum that triples the targets every 100 steps": growing_targets(
         lambda step: 3 ** (step // 100)
     ),

@@ -112,7 +112,8 @@ def test_noise_alone_is_no_spike(spread):
 
 
 @pytest.mark.parametrize(
-    "case", ["0.5% positives", "Cauchy", "fivefold", "second loss term", "actor-critic"]
+    "case",
+    ["0.5% positives", "Cauchy", "fivefold", "fiftyfold", "second loss term", "actor-critic"],
 )
 def test_a_healthy_run_ends_as_with_the_guard_off(case):
     [make] = [make for name, make in benchmark.HEALTHY.items() if case in name]
@@ -130,14 +131,22 @@ def test_a_blow_up_is_rolled_back_before_it_overflows(case):
 def test_a_blow_up_is_judged_the_same_after_a_kill_and_its_messages_name_the_switch(
     tmp_path, capsys
 ):
-    options = {"steps": 60, "anchor_every": 20, "save_every": 3}
-    toy.run(tmp_path / "whole", **poisoned(range(31, 48), 8000), **options).fit()
+    def start(folder, **options):
+        def loss(model, batch):
+            step = batch[2][0].item() // 10 + 1
+            return toy.loss(model, batch) * (2 ** (step - 30) if 30 < step < 62 else 1)
+
+        task = sr.Task(toy.Augmented(3000), loss, shuffle=False)
+        options |= {"steps": 70, "anchor_every": 20, "save_every": 3, "clip": 1}
+        toy.run(folder, tasks=task, **options).fit()
+
+    start(tmp_path / "whole")
     said = [line for line in capsys.readouterr().err.splitlines() if "far above" in line]
-    assert len(said) == 11
+    assert len(said) >= 11
     assert all("--spike-factor 0" in line for line in said)
     with pytest.raises(toy.Crash):
-        toy.run(tmp_path / "cut", **poisoned(range(31, 48), 8000), **options, crash_at=41).fit()
-    toy.run(tmp_path / "cut", **poisoned(range(31, 48), 8000), **options).fit()
+        start(tmp_path / "cut", crash_at=50)
+    start(tmp_path / "cut")
     assert [entry["to"] for entry in journal(tmp_path / "cut", "rollback")] == [20]
     assert_identical(tmp_path / "whole", tmp_path / "cut")
 

@@ -4,7 +4,7 @@ from torch.utils.data import IterableDataset
 
 import steadyrun as sr
 from tests import toy
-from tests.support import assert_identical, cli, rows
+from tests.support import assert_identical, cli, rows, wait_until
 
 
 class Unsized(IterableDataset):
@@ -77,3 +77,27 @@ def test_a_scheduler_stepped_at_each_epoch_resumes(tmp_path, kind, save_every):
     make(tmp_path / "cut", save_every=save_every).fit()
     assert_identical(tmp_path / "whole", tmp_path / "cut")
     assert [row["lr"] for row in rows(tmp_path / "cut")] == [0.5] * 3 + [0.25] * 3 + [0.125] * 3
+
+
+@pytest.mark.parametrize("by", ["send", "flag"])
+def test_a_change_made_after_an_epochs_end_stays_behind_it_in_a_replay(tmp_path, by):
+    def hook(run, event):
+        if not isinstance(event, sr.events.Epoch):
+            return
+        run.send("set", lr=run.config.lr / 2)
+        if event.epoch == 1 and run.folder.name == "run" and by == "flag":
+            run.send("stop")
+        elif event.epoch == 1 and run.folder.name == "run":
+            with pytest.raises(sr.Error, match="still queued"):
+                sr.send(run.folder, "set", lr=0.5, timeout=0)
+            wait_until(lambda: run._trainer.session.watcher.arrived)
+
+    def make(**options):
+        task = sr.Task(Unsized(30), toy.loss)
+        return toy.run(tmp_path / "run", tasks=task, hooks={"h": hook}, steps=5, **options)
+
+    make().fit()
+    options = {"lr": 0.5} if by == "flag" else {}
+    make(**options).fit()
+    assert [row["lr"] for row in rows(tmp_path / "run")] == [0.01] * 3 + [0.5] * 2
+    assert make(**options).replay(tmp_path / "again").step == 5

@@ -54,6 +54,11 @@ class Due:
     command: Command
     received: int  # the step at which the run learned of it
     lasting: bool = True
+    past_end: bool = False  # it came after the end of an epoch that was found at this step
+
+    @property
+    def place(self) -> tuple[int, bool]:
+        return self.step, self.past_end
 
 
 def pending_commands(entries: Iterable[Entry]) -> list[Due]:
@@ -70,7 +75,8 @@ def pending_commands(entries: Iterable[Entry]) -> list[Due]:
             kept = overridden(kept, command, step)
             if entry["lasting"] or command.at is not None:
                 received = step if command.at is None else entry["received"]
-                kept.append(Due(step, command, received, entry["lasting"]))
+                past_end = entry.get("past_end", False)
+                kept.append(Due(step, command, received, entry["lasting"], past_end))
         elif kind in ("done", "refused"):
             kept = [due for due in kept if due.command.id != entry["command"]]
         elif kind == "rollback":
@@ -81,14 +87,15 @@ def pending_commands(entries: Iterable[Entry]) -> list[Due]:
             kept = [due for due in kept if due.lasting]
         elif kind == "rewind":
             kept = [due for due in _surviving(kept, entry) if due.command.id != entry["id"]]
-    return sorted(kept, key=lambda due: due.step)
+    return sorted(kept, key=lambda due: due.place)
 
 
 def overridden(agenda: list[Due], newer: Command, step: int) -> list[Due]:
     """After a crash, a newer value at an earlier step must not be undone by an older one."""
     if newer.name != "set" or newer.at is not None or newer.origin == "hook":
         return agenda
-    return [replace(d, command=without(d.command, newer)) if d.step > step else d for d in agenda]
+    here = step, False
+    return [replace(d, command=without(d.command, newer)) if d.place > here else d for d in agenda]
 
 
 def without(older: Command, newer: Command) -> Command:
@@ -104,7 +111,7 @@ def _surviving(kept: list[Due], rewind: Entry) -> Iterable[Due]:
         if due.command.id in applied or (due.command.at is not None and due.received <= step):
             yield due
         elif due.command.origin == "flag" and rewind["flags_stand"]:
-            yield replace(due, step=min(due.step, step))
+            yield replace(due, step=step, past_end=False) if step < due.step else due
 
 
 def check_signature(function: Callable[..., object]) -> None:

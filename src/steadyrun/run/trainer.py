@@ -201,7 +201,9 @@ class Trainer:
             session.journal.decide("skip", work.step, cause=skip)
         if trouble == "spike":
             guard.record_spike(work.task, loss)
-        elif not skip and not guard.record_healthy(work.step, work.task, loss, config, outcome.lr):
+        elif not skip and not guard.record_healthy(
+            work.step, work.task, loss, config, outcome.lr, self.module.weight_norm
+        ):
             trouble = "blow-up"
         if cause := _CAUSES.get(trouble or ""):
             lasting = guard.record_skip(work.step, config)

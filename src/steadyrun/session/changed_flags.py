@@ -10,6 +10,7 @@ from steadyrun.control.inbox import Inbox
 from steadyrun.control.journal import Journal
 from steadyrun.runtime.world import World
 from steadyrun.store.catalog import CheckpointCatalog
+from steadyrun.store.manifest import Manifest
 
 
 def find(journal: Journal, given: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +43,10 @@ def retry_after_divergence(
     return True
 
 
-def record(journal: Journal, inbox: Inbox, step: int, changes: dict[str, Any], id: str) -> None:
+def record(
+    journal: Journal, inbox: Inbox, manifest: Manifest, changes: dict[str, Any], id: str
+) -> None:
+    """They take effect where the checkpoint `manifest` stands."""
     flags = Command("set", values=changes, origin="flag", id=id)
 
     def override_queued() -> None:
@@ -57,4 +61,5 @@ def record(journal: Journal, inbox: Inbox, step: int, changes: dict[str, Any], i
 
     if journal.writes:
         files.retry_write(override_queued, "amend the inbox")
-    journal.append("command", step, **asdict(flags), lasting=True)
+    late = {"past_end": True} if manifest.state["loop"]["progress"].get("past_end") else {}
+    journal.append("command", manifest.step, **asdict(flags), lasting=True, **late)

@@ -75,7 +75,7 @@ class Steering:
         if ready := [command for command in progress.scheduled if command["at"] <= progress.step]:
             progress.scheduled.remove(ready[0])
             self._take(replace(Command(**ready[0]), at=None))
-        elif self.agenda and self.agenda[0].step <= progress.step:
+        elif self.agenda and self.agenda[0].place <= (progress.step, progress.past_end):
             self._replay(self.agenda.pop(0).command)
         elif self._arrived:
             self._receive(self._arrived.popleft())
@@ -172,7 +172,7 @@ class Steering:
         if not isinstance(at, int) or at < step:
             raise BadInput(f"Step {at} has passed: the run has completed {step}.")
         lasting = self._actions.prepare(command).lasting
-        self.agenda = sorted([*self.agenda, Due(at, command, step)], key=lambda due: due.step)
+        self.agenda = sorted([*self.agenda, Due(at, command, step)], key=lambda due: due.place)
         self._record(command, at, lasting=lasting, received=step)
         return Answer(at, f"{command.name} is scheduled")
 
@@ -180,6 +180,8 @@ class Steering:
         if command.origin == "hook":
             self._journal.decide("command", step, **asdict(command), **details)
         else:
+            if self._state.progress.past_end and step == self._state.step:
+                details["past_end"] = True  # so that a replay keeps it behind the Epoch event
             self._journal.append("command", step, **asdict(command), **details)
             remark = "" if command.at is None else " is scheduled"
             console.say(f"step {step}: {command}{remark}")

@@ -85,7 +85,7 @@ class Feed:
         passes = source.passes_at(progress.cursors.get(name, 0), plan.config.epochs)
         before, epochs = progress.epochs, self._count_passes(name, passes, progress)
         if epochs > before:
-            progress.epochs_before, progress.epochs = before, epochs
+            progress.epochs_before, progress.epochs, progress.past_end = before, epochs, True
         return epochs > before
 
     def take(self, plan: Plan, progress: Progress) -> Work | None:
@@ -105,7 +105,7 @@ class Feed:
             filler = Micro(number, source.load(request.micro(number)), 0.0)
             micros += [filler] * (request.turns - len(micros))
 
-        progress.step += 1
+        progress.step, progress.past_end = progress.step + 1, False
         progress.cursors[name] = request.span.stop
         before, progress.positions = progress.positions, progress.positions + len(request.span)
         if epoch := plan.epoch:

@@ -5,7 +5,9 @@ and nothing in that step tells it from a fault. So finite losses are trained on 
 absurd, and divergence is told by where the loss goes afterwards.
 """
 
+import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from steadyrun.config import Config
@@ -14,6 +16,8 @@ _RECENT = 10  # losses whose median is the present level; also the fewest to jud
 _WINDOW = 30  # losses and rates remembered
 _LEAST_SCALE = 1.0  # near zero any ratio can occur
 _RECURRING = 3  # spikes, with calm between them, after which such losses count as data
+_MEASURE_EVERY = 100  # steps between looks at the size of the weights
+_SWOLLEN = 3  # times that size
 _GROWTH_INTERVAL = 2000
 
 
@@ -30,6 +34,8 @@ class Guard:
     worst: dict[str, float] = field(default_factory=dict)  # of the losses that count as data
     spikes: dict[str, list[float]] = field(default_factory=dict)  # that came out of calm
     rates: list[float] = field(default_factory=list)  # the latest learning rates
+    onsets: dict[str, float] = field(default_factory=dict)  # the loss at which a rise was seen
+    weight_norm: float = 0.0  # at a recent calm step
     spiking: bool = False  # the last step was a spike
 
     def is_spike(self, task: str, loss: float, factor: float) -> bool:
@@ -45,7 +51,13 @@ class Guard:
         self.spiking = True
 
     def record_healthy(
-        self, step: int, task: str, loss: float, config: Config, rate: float = 0.0
+        self,
+        step: int,
+        task: str,
+        loss: float,
+        config: Config,
+        rate: float = 0.0,
+        weight_norm: Callable[[], float] = lambda: 0.0,
     ) -> bool:
         """Take in a loss that was trained on. False if the task's level has blown up."""
         window, factor = self.windows.setdefault(task, []), config.spike_factor
@@ -58,10 +70,17 @@ class Guard:
             self.untrained[task] = abs(level)
         high = factor * max(self.untrained.get(task, 0.0), _LEAST_SCALE)
         is_judged = bool(factor) and task in self.untrained
-        # Where the rate was just raised, data is not the likely cause, and less is enough.
-        raised = rate > factor * min(self.rates)
-        if is_judged and level > (high if raised else high * factor * factor):
-            return False
+        if is_judged and level > high:
+            onset = self.onsets.setdefault(task, max(window[-_RECENT:]))
+            # A rise that then stays or falls comes from the data, unless there is another cause.
+            if rate > factor * min(self.rates):
+                return False
+            if level > high * factor * factor and (
+                level > factor * onset or weight_norm() > _SWOLLEN * self.weight_norm > 0
+            ):
+                return False
+        else:
+            self.onsets.pop(task, None)
 
         self._forget_old_skips(step, config)
         if self.skips:
@@ -69,6 +88,9 @@ class Guard:
         if len(window) == _WINDOW and level <= statistics.median_low(window[:_RECENT]):
             self.untrained[task] = max(self.untrained[task], abs(level))
         if not is_judged or max(level, loss) <= high:
+            if factor and (step == _RECENT or step % _MEASURE_EVERY == 0):
+                norm = weight_norm()  # a parameter may be a mask of -inf
+                self.weight_norm = norm if math.isfinite(norm) else 0.0
             self.anchor = self.candidate
             if self.anchor > self.trouble:
                 self.tries = 0

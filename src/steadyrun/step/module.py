@@ -19,7 +19,7 @@ from steadyrun.step.ema import EMA
 from steadyrun.step.evaluator import in_eval_mode
 from steadyrun.step.feed import Feed
 from steadyrun.step.optimizers import Optimizers, parameters_of
-from steadyrun.step.update import Buffers, Updater
+from steadyrun.step.update import Buffers, Updater, total_norm
 from steadyrun.store import tree
 from steadyrun.store.manifest import group_of
 from steadyrun.store.reader import Reader
@@ -101,6 +101,11 @@ class TrainModule:
         sums = torch.stack([part.sum(dtype=torch.float32) for part in parts]).tolist()
         doubtful = (number for number, total in enumerate(sums) if not math.isfinite(total))
         return {number for number in doubtful if not parts[number].isfinite().all()}
+
+    def weight_norm(self) -> float:
+        """Of the trained parameters, summed over the ranks. Every rank must call it."""
+        parts = [local(p).detach() for p in self.optimizers.parameters if p.requires_grad]
+        return math.hypot(*self._world.gather(total_norm(parts, self._world.device).item()))
 
     def planned_bytes(self, config: Config, total: int, *, with_best: bool) -> int:
         """The size of all checkpoints, for an optimizer that keeps two numbers per parameter."""

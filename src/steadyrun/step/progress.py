@@ -12,6 +12,7 @@ class Progress:
     examples: dict[str, int] = field(default_factory=dict)
     epochs: float = 0.0  # passes over the data; whole numbers where the data has no length
     epochs_before: float = 0.0  # before the last step, or before the end of a pass was found
+    past_end: bool = False  # the end of a pass was found after this step's first boundary
     passes: dict[str, int] = field(default_factory=dict)  # of each task that has no length
     exhausted: bool = False  # the data ran out
     seconds: float = 0.0  # spent in steps, over all starts
