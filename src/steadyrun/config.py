@@ -9,6 +9,7 @@ from steadyrun.base.settings import Settings, setting
 from steadyrun.errors import BadInput
 
 ScheduleName = Literal["constant", "linear", "cosine", "cosine-restarts", "exponential", "wsd"]
+ORDERED_PARTS = 8  # micro-batches in a batch, where they must not depend on the number of ranks
 
 
 def _check_best(best: str) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from steadyrun.models.kernels import matmul
+from steadyrun.models import frozen
 from steadyrun.models.kernels.loss import IGNORED, cross_entropy, token_losses
 from steadyrun.models.packing import Packing
 
@@ -45,7 +46,12 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head_product(hidden) if self.head_product else matmul.linear(hidden, self.head)
+        if self.head_product:
+            return self.head_product(hidden)
+        if not torch.is_autocast_enabled(device := hidden.device.type):
+            return frozen.linear(hidden, self.head)
+        with torch.autocast(device, enabled=False):  # 16 bits cannot tell close logits apart
+            return frozen.linear(hidden.float(), self.head)
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         """The mean cross-entropy over the targets that are not -100. They are already shifted."""

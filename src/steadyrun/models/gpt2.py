@@ -17,6 +17,7 @@ from steadyrun.models.kernels.dropout import causal_attention, dropout
 from steadyrun.models.kernels.loss import cross_entropy, tied_lookup
 from steadyrun.models.kernels.matmul import Linear, is_eager_on_cpu
 from steadyrun.models.packing import Packing
+from steadyrun.runtime.devices import recompute_options
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
@@ -250,7 +251,7 @@ class GPT2(LanguageModel):
         x = dropout(x, self.dropout if self.training else 0.0)
         for block, memory in zip(self.h, memories, strict=True):
             if self.recompute and torch.is_grad_enabled() and not isinstance(memory, Memory):
-                x = checkpoint(block, x, memory, use_reentrant=False)
+                x = checkpoint(block, x, memory, **recompute_options())
             else:
                 x = block(x, memory)
         hidden: Tensor = self.ln_f(x)

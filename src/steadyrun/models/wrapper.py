@@ -18,6 +18,7 @@ from steadyrun.models.causal import LanguageModel
 from steadyrun.models.hub import import_transformers, quiet_transformers
 from steadyrun.models.kernels.matmul import Linear
 from steadyrun.models.packing import Packing
+from steadyrun.runtime.devices import recompute_options
 
 # What a model calls its memory of earlier tokens, by architecture and version of transformers.
 _MEMORIES = ("cache", "past_key_values", "cache_params", "state")
@@ -139,7 +140,7 @@ class Wrapper(LanguageModel):
         # transformers renamed these methods within version 5.
         word = "activation" if hasattr(self.net, "activation_checkpointing_enable") else "gradient"
         if wanted:
-            getattr(self.net, f"{word}_checkpointing_enable")({"use_reentrant": False})
+            getattr(self.net, f"{word}_checkpointing_enable")(recompute_options())
         else:
             getattr(self.net, f"{word}_checkpointing_disable")()
         self._recompute = wanted

@@ -9,6 +9,7 @@ from torch import nn
 
 from steadyrun.base import console, files
 from steadyrun.errors import BadInput, Damaged, unknown
+from steadyrun.runtime import deferred
 from steadyrun.runtime.tensors import raw_bytes
 from steadyrun.runtime.torch_private import local
 from steadyrun.store import tree
@@ -141,7 +142,7 @@ def check_external(model: nn.Module, manifest: Manifest, folder: Folder) -> None
 def _matches(parameter: torch.Tensor, stored: Stored) -> bool:
     if local(parameter) is not parameter:
         return True  # checked before it was sharded
-    rows = parameter.detach().reshape(stored.rows, -1)
+    rows = deferred.values(parameter).reshape(stored.rows, -1)
     return all(
         files.checksum(raw_bytes(rows[p.start : p.stop])) == p.checksum for p in stored.pieces
     )

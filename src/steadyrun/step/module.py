@@ -12,7 +12,7 @@ from steadyrun.base import console
 from steadyrun.config import Config
 from steadyrun.restore.weights import read_merged
 from steadyrun.runtime.parallel import distribute
-from steadyrun.runtime.tensors import as_shard, local_rows
+from steadyrun.runtime.tensors import CONSTANT_WHERE_FROZEN, as_shard, local_rows
 from steadyrun.runtime.torch_private import local
 from steadyrun.runtime.world import World
 from steadyrun.step.ema import EMA
@@ -197,6 +197,7 @@ class TrainModule:
                     tuple(tensor.shape),
                     steady=group in ("ema", "optimizer"),
                     external=frozen and not self._save_frozen,
+                    constant=frozen and self.model in CONSTANT_WHERE_FROZEN,
                 )
         return shards
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from steadyrun.base import intervals
-from steadyrun.config import Config, needs_total
+from steadyrun.config import ORDERED_PARTS, Config, needs_total
 from steadyrun.control.changes import LENGTH, LIVE, SHARE
 from steadyrun.errors import BadInput, unknown
 from steadyrun.step.progress import Progress
 
 FUNCTION = "function"  # recorded in place of a schedule or share that only the script has
-_ORDERED_PARTS = 8  # micro-batches in a batch, where they must not depend on the number of ranks
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,7 @@ class Plan:
 def micro_batch_size(config: Config, ranks: int, batch_size: int | None = None) -> int:
     batch_size = batch_size or config.batch_size or 1
     if config.parallel == "ordered":
-        ranks = _ORDERED_PARTS
+        ranks = ORDERED_PARTS
     return min(config.micro_batch_size or math.ceil(batch_size / ranks), batch_size)
 
 

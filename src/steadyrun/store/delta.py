@@ -39,7 +39,7 @@ def plan(
     shards: Mapping[str, Shard], previous: Reader | None, file_for: Callable[[str], str]
 ) -> Delta:
     """What to write for `shards`, given the last checkpoint. `file_for(name)` names a new file."""
-    sums = {name: files.checksum(raw_bytes(shard.tensor)) for name, shard in shards.items()}
+    sums = {k: s.checksum or files.checksum(raw_bytes(s.tensor)) for k, s in shards.items()}
     bases = _bases(shards, sums, previous) if previous else {}
     delta = Delta()
     seen: dict[tuple[object, ...], Piece] = {}  # tied weights, among others, are written once

@@ -1,13 +1,19 @@
 """The settings of generation. Imports no torch."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from steadyrun.base.settings import Settings, setting
 from steadyrun.errors import BadInput
 
 DEFAULT_TOKENS = 200
 DEFAULT_TOP_K = 40
+
+BaseDtype = Literal["auto", "fp32", "bf16", "nf4"]
+
+
+def base_dtype_setting() -> Any:
+    return setting("auto", "type in which a frozen base is held; auto is that of its files or run")
 
 
 def _not_empty(texts: tuple[str, ...]) -> None:
@@ -79,6 +85,7 @@ class Engine(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "type of the weights; auto is bf16 on a GPU that has it, else fp32"
     )
+    base_dtype: BaseDtype = base_dtype_setting()
     quantize: Literal["int8"] | None = setting(None, "smaller and faster weights, on the CPU")
     trust_remote_code: bool = setting(False, "run the code that comes with a model")
 
@@ -87,3 +94,5 @@ class Engine(Settings):
         on_cpu = self.device in ("auto", "cpu") and self.precision in ("auto", "fp32")
         if self.quantize and not on_cpu:
             raise BadInput("--quantize int8 runs on the CPU. Leave out --device and --precision.")
+        if self.quantize and self.base_dtype not in ("auto", "fp32"):
+            raise BadInput("--quantize int8 starts from fp32. Leave out --base-dtype.")

@@ -26,7 +26,11 @@ _CPU_PART = 2048
 def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """The mean loss of the logits `hidden @ head.T` over the targets that count; 0 if none does."""
     loss: Tensor = _CrossEntropy.apply(
-        hidden.flatten(0, -2), head, targets.flatten(), _dtype(head), torch.is_grad_enabled()
+        hidden.flatten(0, -2),
+        head,
+        targets.flatten(),
+        _dtype(hidden, head),
+        torch.is_grad_enabled(),
     )
     return loss
 
@@ -34,14 +38,15 @@ def cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 def token_losses(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """As `cross_entropy`, with one loss for each row of `hidden`."""
     losses: Tensor = _TokenLosses.apply(
-        hidden, head, targets, _dtype(head), torch.is_grad_enabled()
+        hidden, head, targets, _dtype(hidden, head), torch.is_grad_enabled()
     )
     return losses
 
 
-def _dtype(head: Tensor) -> torch.dtype:
-    device = head.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
+def _dtype(hidden: Tensor, head: Tensor) -> torch.dtype:
+    if torch.is_autocast_enabled(device := head.device.type):
+        return torch.get_autocast_dtype(device)
+    return torch.promote_types(hidden.dtype, head.dtype)
 
 
 def tied_lookup(tokens: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,7 +147,11 @@ class _Sums:
         chunks = max(1, math.ceil(len(hidden) * len(head) / most))
         size = max(1, math.ceil(len(hidden) / chunks))
         with torch.autocast(hidden.device.type, enabled=False):
-            parts = head.to(dtype).split(_CPU_PART if hidden.is_cpu else len(head))
+            if dtype != exact:
+                # A shift of all logits is free. GPT-2's lie near -100, where 16 bits are coarse.
+                mean = head.mean(0, dtype=exact)
+                head = torch.sub(head, mean, out=torch.empty_like(head, dtype=dtype))
+            parts = head.split(_CPU_PART if hidden.is_cpu else len(head))
             for start in range(0, len(hidden), size):
                 rows = slice(start, start + size)
                 self._add(rows, hidden[rows].to(dtype), parts, targets[rows, None])
@@ -150,7 +159,7 @@ class _Sums:
     def _add(self, rows: slice, hidden: Tensor, parts: Sequence[Tensor], targets: Tensor) -> None:
         spans = [slice(n * len(parts[0]), (n + 1) * len(parts[0])) for n in range(len(parts))]
         places = [_find(targets, s.start, len(part)) for s, part in zip(spans, parts, strict=True)]
-        scores = [linear(hidden, part).to(self.loss.dtype) for part in parts]
+        scores = [linear(hidden, part.to(hidden.dtype)).to(self.loss.dtype) for part in parts]
         top = torch.stack([part.amax(-1, keepdim=True) for part in scores]).amax(0)
         picked, total = torch.zeros_like(top), torch.zeros_like(top)
         for score, (column, is_here) in zip(scores, places, strict=True):
@@ -166,14 +175,19 @@ class _Sums:
         share = counts / total
         if self._weights is not None:
             hidden = (hidden * self._weights[rows, None]).to(hidden.dtype)
+        shrink = None
+        if hidden.dtype == torch.float16:  # so that the sum over the tokens cannot overflow
+            shrink = (hidden.abs().sum(0, dtype=torch.float32) / 2**15).clamp(min=1)
+            hidden = (hidden / shrink).half()
         for span, part, score, (column, is_here) in zip(spans, parts, scores, places, strict=True):
             errors = score.mul_(share)
             errors.scatter_(-1, column, errors.gather(-1, column) - is_here.to(errors.dtype))
             errors = errors.to(hidden.dtype)
             if self.for_hidden is not None:
-                self.for_hidden[rows] += linear(errors, part.T)
+                self.for_hidden[rows] += linear(errors, part.to(hidden.dtype).T)
             if self.for_head is not None:
-                self.for_head[span] += linear(errors.T, hidden.T)
+                summed = linear(errors.T, hidden.T)
+                self.for_head[span] += summed if shrink is None else summed * shrink
 
 
 def _find(targets: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:

@@ -19,14 +19,20 @@ _ONE_SHARD = 1 << 60  # bytes
 
 
 def export(
-    target: Target, out: Path, adapter: bool = False, *, trust_remote_code: bool = False
+    target: Target,
+    out: Path,
+    adapter: bool = False,
+    *,
+    trust_remote_code: bool = False,
+    base_dtype: str = "auto",
 ) -> None:
     """Write `target` to the new folder `out`. Adapters are merged unless `adapter` is set."""
     with new_folder(out) as folder:
         if adapter:
             _write_adapter(target, folder, out, trust_remote_code)
         else:
-            _write_model(open_target(target, trust_remote_code=trust_remote_code), folder)
+            opened = open_target(target, trust_remote_code=trust_remote_code, base_dtype=base_dtype)
+            _write_model(opened, folder)
 
 
 def _write_model(opened: Pretrained, folder: Path) -> None:

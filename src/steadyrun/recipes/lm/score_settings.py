@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from steadyrun.base.settings import setting
+from steadyrun.models.generation.sampling import BaseDtype, base_dtype_setting
 from steadyrun.readers.settings import Reading
 
 LONGEST_USUAL_CONTEXT = 2048
@@ -20,5 +21,6 @@ class Score(Reading):
         None, "tokens between windows, so that each sees more; else the context", least=1
     )
     last_word: bool = setting(False, "score only the last word of each passage, as LAMBADA does")
+    base_dtype: BaseDtype = base_dtype_setting()
     quantize: Literal["int8"] | None = setting(None, "score the weights that generate would use")
     trust_remote_code: bool = setting(False, "run the code that comes with the model")

@@ -67,8 +67,13 @@ def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
     if settings.last_word and settings.stride:
         raise BadInput("--last-word gives each passage one window. Leave out --stride.")
     source = Source.find(data, settings)
+    if settings.quantize and settings.base_dtype not in ("auto", "fp32"):
+        raise BadInput("--quantize int8 starts from fp32. Leave out --base-dtype.")
     loaded = load(
-        target, trust_remote_code=settings.trust_remote_code, merge=bool(settings.quantize)
+        target,
+        trust_remote_code=settings.trust_remote_code,
+        merge=bool(settings.quantize),
+        base_dtype="fp32" if settings.quantize else settings.base_dtype,
     )
     model = loaded.model
     context = settings.context or min(model.positions, LONGEST_USUAL_CONTEXT)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from steadyrun.base.intervals import check_interval
 from steadyrun.base.settings import Settings, setting
+from steadyrun.models.generation.sampling import BaseDtype, base_dtype_setting
 from steadyrun.readers.settings import Reading
 from steadyrun.recipes.lm.score_settings import Score
 
@@ -39,6 +40,7 @@ class Train(Reading):
         None, "a model's tokenizer, or char; char for scratch", metavar="NAME|char"
     )
     lora: int | None = setting(None, "train adapters of this rank alone", least=1, metavar="RANK")
+    base_dtype: BaseDtype = base_dtype_setting()
     trust_remote_code: bool = setting(False, "run the code that comes with the model")
 
     # Training
@@ -69,4 +71,5 @@ class Train(Reading):
 @dataclass(frozen=True, kw_only=True)
 class Export(Settings):
     adapter: bool = setting(False, "of a LoRA run: the adapter alone")
+    base_dtype: BaseDtype = base_dtype_setting()
     trust_remote_code: bool = setting(False, "run the code that comes with the model")

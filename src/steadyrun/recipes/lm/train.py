@@ -119,6 +119,8 @@ def _model(
         lora=settings.lora,
         trust_remote_code=settings.trust_remote_code,
         assets=request.assets,
+        base_dtype=settings.base_dtype,
+        by_shard=loading.loads_by_shard(request),
     )
     positions = loaded.model.positions
     _check_context(settings.context, positions)
