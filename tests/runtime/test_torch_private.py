@@ -137,3 +137,18 @@ def test_version():
     before = private.version(tensor := torch.zeros(2))
     tensor.detach().add_(1)
     assert private.version(tensor) > before
+
+
+def test_fake_tensors_and_dispatch_mode():
+    seen = []
+
+    class Watch(private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), options=None):
+            seen.append(operator)
+            return operator(*args, **options or {})
+
+    with private.fake_tensors():
+        huge = torch.empty(1 << 50)
+        with Watch():
+            assert huge.neg().untyped_storage().nbytes() == 4 << 50
+    assert seen == [torch.ops.aten.neg.default]

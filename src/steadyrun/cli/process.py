@@ -1,6 +1,7 @@
 """What the command does to its own process, and a library must not do to its caller's."""
 
 import ctypes
+import logging
 import os
 import platform
 import sys
@@ -36,3 +37,4 @@ def fix_cublas_workspace() -> None:
 def quieten_libraries() -> None:
     """Before they are imported. Their advice is for programmers, not for users of a command."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)

@@ -1,5 +1,6 @@
 """Open a model that is not a run: from the hub, a folder, an adapter or TensorFlow 1."""
 
+import contextlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from steadyrun.base.console import say
 from steadyrun.errors import BadInput
-from steadyrun.models import hub, lora
+from steadyrun.models import hollow, hub, lora
 from steadyrun.models.gpt2 import GPT2, Architecture, Unsupported
 from steadyrun.models.resizing import Model
 from steadyrun.models.tf1 import checkpoint as tf1
 from steadyrun.models.wrapper import Wrapper, converted_tokenizer
+from steadyrun.runtime import deferred
 from steadyrun.text.tokenizer import TOKENIZER_FILES
 
 _GPT2_VOCAB_SIZE = 50257
@@ -29,6 +31,7 @@ class Pretrained:
     model: Model
     tokenizer_files: dict[str, bytes]  # empty if it has none
     revision: str | None = None  # the commit on the hub that holds just these weights
+    dtype: str = "fp32"  # of the matrices in its files
 
 
 def full_name(name: str) -> str:
@@ -39,10 +42,18 @@ def full_name(name: str) -> str:
 
 
 def open_model(name: str, revision: str | None = None, *, trust_remote_code: bool) -> Pretrained:
+    """With all its weights, in fp32."""
+    opened = open_deferred(name, revision, trust_remote_code=trust_remote_code)
+    deferred.load_all(opened.model)
+    return opened
+
+
+def open_deferred(name: str, revision: str | None = None, *, trust_remote_code: bool) -> Pretrained:
+    """Weights that are stored just as the model has them are not read yet."""
     name = full_name(name)
     if checkpoint := _old_checkpoint(name):
         config, tensors = checkpoint.read()
-        model = GPT2.from_hf_tensors(Architecture.from_hf(config), tensors)
+        model: Model = GPT2.from_hf_tensors(Architecture.from_hf(config), tensors)
         files = checkpoint.files(TOKENIZER_FILES)
         if not files.keys() & _VOCABULARIES:
             files = tokenizer_files("gpt2") if model.vocab_size == _GPT2_VOCAB_SIZE else {}
@@ -53,7 +64,8 @@ def open_model(name: str, revision: str | None = None, *, trust_remote_code: boo
     folder, revision = hub.fetch(name, patterns, revision)
     files = _tokenizer_files(name, folder, trust_remote_code=trust_remote_code)
     if _has_model(folder):
-        return Pretrained(_model(name, folder, trust_remote_code), files, revision)
+        model, dtype = _model(name, folder, trust_remote_code)
+        return Pretrained(model, files, revision, dtype)
     base = open_model(*_base_of(folder), trust_remote_code=trust_remote_code)
     lora.merge_saved(base.model, folder, _read_tensors([folder / lora.WEIGHTS]))
     return Pretrained(base.model, files or base.tokenizer_files)
@@ -83,13 +95,37 @@ def _has_model(folder: Path) -> bool:
     return not (folder / lora.CONFIG).exists() or any(folder.glob(hub.WEIGHTS[0]))
 
 
-def _model(name: str, folder: Path, trust_remote_code: bool) -> Model:
-    config = _read_json(folder / "config.json")
+def _model(name: str, folder: Path, trust_remote_code: bool) -> tuple[Model, str]:
+    """The model, and the type of the matrices in its files."""
+    config, tensors = _read_json(folder / "config.json"), {}
+    with contextlib.suppress(OSError, safetensors.SafetensorError):  # reading them will say why
+        tensors = hollow.list_tensors(_shards(folder))
+    model: Model
     try:
         architecture = Architecture.from_hf(config)
     except Unsupported:
-        return Wrapper.load(name, folder, trust_remote_code=trust_remote_code)
-    return GPT2.from_hf_tensors(architecture, _read_tensors(_shards(folder)))
+        found = None if config.get("quantization_config") else _as_stored(folder, tensors)
+        model = found or Wrapper.load(name, folder, trust_remote_code=trust_remote_code)
+    else:
+        model = hollow.gpt2(architecture)
+        if not hollow.attach(model, tensors):
+            model = GPT2.from_hf_tensors(architecture, _read_tensors(_shards(folder)))
+    return model, hollow.matrix_type(tensors)
+
+
+def _as_stored(folder: Path, tensors: dict[str, hollow.InFile]) -> Wrapper | None:
+    """None leaves it to transformers, which converts other layouts and names what is wrong."""
+    files = {
+        path.name: path.read_bytes() for path in map(folder.joinpath, _CONFIGS) if path.exists()
+    }
+    if b"auto_map" in files["config.json"]:  # its own code may load in its own way
+        return None
+    with contextlib.suppress(Exception), hub.quiet_transformers():
+        with hollow.building():
+            model = Wrapper.from_assets(files, trust_remote_code=False)
+        if hollow.attach(model, tensors) and hollow.is_causal(model, tensors):
+            return model
+    return None
 
 
 def _base_of(folder: Path) -> tuple[str, str | None]:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from steadyrun.base.console import say
 from steadyrun.errors import BadInput
+from steadyrun.models import hollow
 from steadyrun.models.gpt2 import GPT2
 from steadyrun.models.wrapper import Wrapper
+from steadyrun.runtime import deferred
 
 Model = GPT2 | Wrapper
 
@@ -52,10 +54,11 @@ def resize(model: Model, wanted: Shape) -> Model:
         with torch.device("meta"):
             resized = GPT2(dataclasses.replace(model.architecture, **vars(new)))
     else:
-        resized = model.blank(layers=layers, positions=positions, dropout=new.dropout)
-    weights = model.state_dict()
+        with hollow.building():
+            resized = model.blank(layers=layers, positions=positions, dropout=new.dropout)
+    weights = model.state_dict(keep_vars=True)
     state = {name: _fit(weights[name], blank) for name, blank in resized.state_dict().items()}
-    resized.load_state_dict(state, assign=True)
+    resized.load_state_dict(state, assign=True)  # it takes a parameter as it is, deferred or not
     if isinstance(resized, Wrapper):
         resized.net.tie_weights()
 
@@ -91,4 +94,4 @@ def _fit(weight: Tensor, blank: Tensor) -> Tensor:
         return weight
     if weight.shape[1:] != blank.shape[1:]:
         raise BadInput("This model cannot be resized. Leave out --positions and --layers.")
-    return weight[torch.arange(len(blank)) % len(weight)]
+    return deferred.values(weight)[torch.arange(len(blank)) % len(weight)]

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from steadyrun.base import files
 from steadyrun.config import Config
 from steadyrun.errors import BadInput
-from steadyrun.runtime import out_of_memory, torch_private
+from steadyrun.runtime import deferred, out_of_memory, torch_private
 from steadyrun.runtime.ordered_sum import OrderedSum
 from steadyrun.runtime.tensors import raw_bytes
 from steadyrun.runtime.world import World
@@ -26,6 +26,8 @@ _BUCKET_BYTES = 1 << 25
 
 def distribute(model: nn.Module, config: Config, world: World) -> "Parallel":
     with out_of_memory.during("weights", world.device):
+        if world.size == 1 or config.parallel != "fsdp":
+            deferred.load_all(model)
         if world.size == 1 and (config.parallel != "ordered" or world.device.type == "xla"):
             return Parallel(_moved(model, world.device), world)
         kinds = {"ddp": Replicated, "ordered": Ordered, "fsdp": Sharded, "local": Local}
@@ -58,7 +60,9 @@ def _moved(model: nn.Module, device: torch.device) -> nn.Module:
     model.to(device)
     first: dict[int, nn.Parameter] = {}
     for module, name, before in places:
-        setattr(module, name, first.setdefault(id(before), getattr(module, name)))
+        now = dict(module.named_parameters(recurse=False, remove_duplicate=False))[name]
+        if first.setdefault(id(before), now) is not now:
+            setattr(module, name, first[id(before)])
     return model
 
 
@@ -121,6 +125,8 @@ class Parallel:
 
     def _copy_from_chief(self) -> None:
         for tensor in (*self.model.parameters(), *self.model.buffers()):
+            if deferred.is_deferred(tensor):
+                continue
             moved = tensor.detach().to(self.world.device).contiguous()
             dist.broadcast(moved, 0)
             if not self.world.is_chief and moved.data_ptr() != tensor.data_ptr():
@@ -210,12 +216,15 @@ class Sharded(Parallel):
                 f"fsdp cannot shard the scalar {scalar}. Give it the shape (1,), or use ddp."
             )
         self._copy_from_chief()
+        self._was_whole = not any(map(deferred.is_deferred, model.parameters()))
         hollow = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
         self._skeleton = copy.deepcopy(model, hollow)
         mesh = init_device_mesh(world.device.type, (world.size,))
         for unit in _units(model):
             unit.register_forward_hook(_without_view)
+            self._load_own_rows(unit)
             fully_shard(unit, mesh=mesh)
+        self._load_own_rows(model)
         # What is in no block stays gathered for the whole update: the loss may need it again
         # after a backward pass of its own, as adversarial training does.
         self._root: Any = fully_shard(_Call(model), mesh=mesh, reshard_after_forward=False)
@@ -237,14 +246,21 @@ class Sharded(Parallel):
         return self._gathered(device).eval()
 
     def release(self) -> None:
-        """Whole again, and on the CPU, where it had to fit before it was sharded."""
-        vars(self.model).update(vars(self._gathered(torch.device("cpu"))))
+        """Whole again, and on the CPU, if it had to fit there before it was sharded."""
+        if self._was_whole:
+            vars(self.model).update(vars(self._gathered(torch.device("cpu"))))
+
+    def _load_own_rows(self, module: nn.Module) -> None:
+        for parameter in module.parameters():
+            rows = -(-len(parameter) // self.world.size)
+            deferred.load(parameter, slice(self.world.rank * rows, (self.world.rank + 1) * rows))
 
     def _gathered(self, device: torch.device) -> nn.Module:
         """A copy of the model as it was before sharding, with the present weights."""
         filled: dict[int, Any] = {}
+        present = dict(self.model.named_parameters())
         for name, hollow in self._skeleton.named_parameters():
-            sharded: Any = self.model.get_parameter(name)
+            sharded: Any = present[name]
             full = sharded.detach().full_tensor().to(device)
             filled[id(hollow)] = nn.Parameter(full, sharded.requires_grad)
         for name, buffer in self._skeleton.named_buffers():

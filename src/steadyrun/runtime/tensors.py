@@ -1,11 +1,17 @@
 """The bytes of a tensor, and the rows of it that this rank holds."""
 
+import weakref
 from typing import Any
 
 import torch
+from torch import nn
 
 from steadyrun.errors import BadInput
 from steadyrun.runtime.torch_private import local
+
+# The models whose frozen parameters nothing writes to. A script may write to its own, as to those
+# of a teacher that follows the student.
+CONSTANT_WHERE_FROZEN: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # One call for a whole list of tensors.
 foreach_copy_ = torch._foreach_copy_
@@ -17,6 +18,7 @@ foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 
 LossModule = nn.modules.loss._Loss
+DispatchMode = TorchDispatchMode  # sees every operator, in backward passes too
 
 
 @contextlib.contextmanager
@@ -43,6 +45,13 @@ def deterministic_compiler() -> contextlib.AbstractContextManager[Any]:
     switches = {"deterministic": True} if hasattr(config, "deterministic") else {}  # since 2.10
     patch: contextlib.AbstractContextManager[Any] = config.patch(switches)
     return patch
+
+
+def fake_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Inside, new tensors have a shape, a type and a device, but no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def abort_process_groups() -> None:

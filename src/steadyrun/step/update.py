@@ -174,7 +174,7 @@ class Updater:
             total.add_round()
         total.finish()
         if not self._has_checked_order:
-            self._check_order(work)
+            self._check_order(work, config)
 
         read = {n: {name: _on_host(v) for name, v in part.items()} for n, part in parts.items()}
         everyone = {n: part for theirs in world.gather(read) for n, part in theirs.items()}
@@ -183,13 +183,15 @@ class Updater:
             _add(sums, everyone[number])
         return sums | {"loss": self._buffers.taint(float(sums.get("loss", 0.0)))}
 
-    def _check_order(self, work: Work) -> None:
+    def _check_order(self, work: Work, config: Config) -> None:
         """Say what in this run still depends on the number of ranks, or leaves some idle."""
         self._has_checked_order, ranks = True, self._world.size
-        if ranks > 1 and any(source.batched for source in self._feed.sources.values()):
+        is_ready_made = any(source.batched for source in self._feed.sources.values())
+        one_each = work.request.micro_batches == ranks > 1 and work.examples != config.batch_size
+        if is_ready_made and one_each:
             raise BadInput(
                 "A step takes one ready-made batch for each rank, so its examples would depend "
-                "on their number. For --parallel ordered give a dataset and a batch_size."
+                "on their number. For --parallel ordered give a batch_size that they add up to."
             )
         if self._world.any(self._buffers.have_changed()):
             console.warn(

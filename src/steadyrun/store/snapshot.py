@@ -2,7 +2,8 @@
 
 The optimizer's state and the average change only in an update, so they are copied during the next
 pass. The model is copied at once: a pass may change parameters (`max_norm`, a write to `.data`),
-and nothing cheaper than the copy would tell.
+and nothing cheaper than the copy would tell. Only what is promised to be constant is never copied,
+and is hashed once.
 """
 
 from collections.abc import Mapping
@@ -10,8 +11,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from steadyrun.base import files
+from steadyrun.runtime import torch_private
+from steadyrun.runtime.tensors import raw_bytes
+
 # Below this a copy takes less time than handing it to another thread.
 _WORTH_DEFERRING = 1 << 18
+_SAMPLED = 251  # entries of a constant that are looked at in every save
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Shard:
     shape: tuple[int, ...]  # of the whole
     steady: bool = False  # changes only in an update, so it can be copied during the next pass
     external: bool = False  # record its checksum alone
+    constant: bool = False  # nothing is meant to change it
+    checksum: str | None = None  # if it is known already
 
     @property
     def stop(self) -> int:
@@ -34,18 +42,22 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._buffers: dict[str, torch.Tensor] = {}
+        self._checksums: dict[str, tuple[object, str]] = {}
         self._deferred: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._transfer: torch.cuda.Event | None = None
 
     def begin(self, shards: Mapping[str, Shard], *, copy: bool) -> dict[str, Shard]:
-        """Shards on the CPU that are ready once `finish` returns.
+        """Shards that are ready once `finish` returns. All but the constant are on the CPU.
 
         Without `copy` the caller leaves the live tensors alone until they are written.
         """
         staged, on_cuda = {}, False
         for name, shard in shards.items():
             live = shard.tensor
-            if live.is_cpu and (shard.external or not copy):
+            if shard.constant or shard.external:
+                staged[name] = replace(shard, checksum=self._checksum(name, live))
+                continue
+            if live.is_cpu and not copy:
                 staged[name] = shard
                 continue
             buffer = self._buffer(name, live)
@@ -66,6 +78,14 @@ class Snapshot:
             _copy_on_one_thread(buffer, live)
         if self._transfer is not None:
             self._transfer.synchronize()
+
+    def _checksum(self, name: str, constant: torch.Tensor) -> str:
+        """Made again only on a sign that the promise was broken."""
+        sample = constant.reshape(-1)[:: constant.numel() // _SAMPLED | 1]
+        signs = torch_private.version(constant), constant.shape, bytes(raw_bytes(sample))
+        if name not in self._checksums or self._checksums[name][0] != signs:
+            self._checksums[name] = signs, files.checksum(raw_bytes(constant))
+        return self._checksums[name][1]
 
     def _buffer(self, name: str, like: torch.Tensor) -> torch.Tensor:
         buffer = self._buffers.get(name)

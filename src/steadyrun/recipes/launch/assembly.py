@@ -30,6 +30,7 @@ from steadyrun.runtime.devices import (
     seed_generators,
 )
 from steadyrun.runtime.out_of_memory import OutOfMemory
+from steadyrun.runtime.tensors import CONSTANT_WHERE_FROZEN
 from steadyrun.runtime.threads import usual_threads
 from steadyrun.step.plan import micro_batch_size
 from steadyrun.store.folder import Folder
@@ -95,6 +96,7 @@ def assemble(
         choices = choices.with_defaults({"micro_batch_size": micro_batch_size(choices.config, 1)})
     config, common, launch = choices.config, choices.common, choices.launch
     _freeze(job, common.freeze)
+    CONSTANT_WHERE_FROZEN.add(job.model)
     profile = sr.Profile(launch.profile_every, graph=launch.graph)
     return sr.Run(
         folder.name,

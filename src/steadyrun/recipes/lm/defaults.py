@@ -5,13 +5,15 @@ that could be trained on for the same work.
 """
 
 import math
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 
+from steadyrun.base import launcher
+from steadyrun.config import ORDERED_PARTS
+from steadyrun.models import frozen, memory
 from steadyrun.models.causal import LanguageModel
 from steadyrun.recipes.job import Request
 from steadyrun.recipes.lm.settings import Train
@@ -30,9 +32,15 @@ _LAPTOP = _Machine(
     1e14, context=256, most_step_tokens=1 << 12, sampled_token=10, searched_token=2e3
 )
 _GPU = _Machine(3e16, context=1024, most_step_tokens=1 << 16, sampled_token=500, searched_token=5e5)
+# `_GPU` is an H100. Others are scaled by their 16-bit operations in a clock cycle, which are these
+# for each multiprocessor, by compute capability.
+_OPERATIONS = {(7, 0): 1024, (8, 0): 2048, (8, 6): 1024, (9, 0): 4096, (10, 0): 8192, (12, 0): 1024}
+_H100_OPERATIONS, _WITHOUT_TENSOR_CORES = 132 * 4096, 256
 
 _MOST_STEPS = 20_000
 _ACTIVATION_BYTES = 2e9  # where the device does not say what it has
+_USABLE = 0.85  # of a GPU; the rest is for its libraries, and lost between pieces of memory
+_MOST_GATHERED = 1 << 26  # parameters that fsdp gathers on one rank for a sample nobody asked for
 
 # Parts of the work of training. The rest of a tenth is left for saving.
 _SCORING, _SAMPLING = 0.04, 0.03
@@ -55,14 +63,17 @@ class Sizes:
     windows: int  # in one epoch
     scored_sets: int
     scored_windows: int  # in the largest set
+    model: LanguageModel | None = field(default=None, repr=False)  # to count its memory on
 
     @classmethod
     def of(cls, model: LanguageModel, context: int, windows: int, scored: list[int]) -> Self:
-        parameters, width = sum(p.numel() for p in model.parameters()), model.head.shape[1]
+        parameters, width = frozen.count_weights(model), model.head.shape[1]
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         layers = max(1, round((parameters - model.head.numel()) / (12 * width**2)))
         largest = max(scored, default=0)
-        return cls(parameters, trained, width, layers, context, windows, len(scored), largest)
+        return cls(
+            parameters, trained, width, layers, context, windows, len(scored), largest, model
+        )
 
     @property
     def window_work(self) -> float:
@@ -89,8 +100,12 @@ def choose(request: Request, settings: Train, sizes: Sizes) -> dict[str, Any]:
         **_scoring(request, sizes, steps, step_work),
         **_sampling(settings, sizes, machine, steps, step_work),
     }
-    if (micro := _micro_batch(sizes, request.device, settings.recompute)) < batch:
-        values["micro_batch_size"] = micro
+    if chosen.get("parallel") == "fsdp" and sizes.parameters > _MOST_GATHERED:
+        values["sample_every"] = "never"
+    share = math.ceil(batch / _parts(chosen))
+    if not chosen.get("micro_batch_size"):
+        passes = math.ceil(share / _most_examples(request, settings, sizes, share))
+        values |= {"micro_batch_size": math.ceil(share / passes)} if passes > 1 else {}
     return values
 
 
@@ -101,8 +116,9 @@ def _length(
     epochs, fewest_tokens, enough_steps = (4, 1024, 2000) if is_scratch else (3, 512, 200)
     windows = min(epochs * sizes.windows, machine.run_work / sizes.window_work)
     tokens = _clamp(windows * sizes.context / enough_steps, fewest_tokens, machine.most_step_tokens)
-    processes = int(os.environ.get("WORLD_SIZE", "1"))
-    batch = chosen.get("batch_size") or _clamp(tokens / sizes.context, processes, sizes.windows)
+    parts = _parts(chosen)
+    usual = _clamp(tokens / sizes.context // parts, 1, sizes.windows // parts) * parts
+    batch = chosen.get("batch_size") or usual
     if chosen.get("epochs"):
         return batch, math.ceil(chosen["epochs"] * sizes.windows / batch)
     if isinstance(chosen.get("steps"), int):
@@ -168,16 +184,56 @@ def _sampling(
     return {"sample_tokens": tokens, "sample_every": _interval(steps, times)}
 
 
-def _micro_batch(sizes: Sizes, device: torch.device, recompute: bool) -> int:
-    room = _ACTIVATION_BYTES
-    if device.type == "cuda":
-        # Weights; gradients, two moments and a copy for saving; and half the rest to spare.
-        held = 4 * sizes.parameters + 16 * sizes.trained_parameters
-        room = (torch.cuda.get_device_properties(device).total_memory - held) / 2
-    # A block keeps about 24 vectors per token, and attention its weights unless it is fused.
+def _parts(chosen: Mapping[str, Any]) -> int:
+    """Into how many equal parts a batch is cut, before memory cuts it further."""
+    return ORDERED_PARTS if chosen.get("parallel") == "ordered" else launcher.place().size
+
+
+def _most_examples(request: Request, settings: Train, sizes: Sizes, share: int) -> int:
+    """How many of a rank's `share` of a batch fit in one pass."""
+    room, rough = _room(request, sizes), _rough_bytes(sizes, settings.recompute)
+    device = request.device if request.device.type == "cuda" else torch.device("cpu")
+    # Counting takes seconds. The rough figure is high, and is trusted where an error costs little.
+    if share * rough * (1 if device.type == "cpu" else 4) <= room:
+        return share
+    precision, examples = request.chosen.get("precision", "fp32"), share
+    while examples > 1:
+        shape = examples, sizes.context
+        needed = sizes.model and memory.pass_bytes(sizes.model, shape, device, precision)
+        if not needed:
+            return _clamp(room / rough, 1, examples)
+        if needed <= room:
+            break
+        examples = _clamp(examples * room / needed, 1, examples - 1)
+    return examples
+
+
+def _room(request: Request, sizes: Sizes) -> float:
+    """The bytes that a pass may take. A run that has made steps needs no margin."""
+    if request.device.type != "cuda":
+        return _ACTIVATION_BYTES * (4 if request.assets else 1)
+    chosen, model = request.chosen, sizes.model
+    weights = sum(p.nbytes for p in model.parameters()) if model else 4 * sizes.parameters
+    # A gradient and two moments; an average; and a second gradient while ranks exchange theirs.
+    exchanges = chosen.get("parallel") == "ordered" or launcher.place().size > 1
+    held = weights + 4.0 * sizes.trained_parameters * (3 + bool(chosen.get("ema")) + exchanges)
+    if chosen.get("parallel") == "fsdp":  # two blocks and the tables are whole, with gradients
+        whole = 2 * sizes.parameters / sizes.layers + 2 * _vocabulary(sizes) * sizes.width
+        held = min(held, held / launcher.place().size + 8 * whole)
+    total = torch.cuda.get_device_properties(request.device).total_memory
+    return float(total * (1 if request.assets else _USABLE) - held)
+
+
+def _rough_bytes(sizes: Sizes, recompute: bool) -> float:
+    """For one example. A block keeps about 24 vectors per token, and attention its weights."""
     block = 4 * (24 * sizes.width + 3 * max(4, sizes.width // 64) * sizes.context)
     per_token = block + 4 * sizes.width * sizes.layers if recompute else block * sizes.layers
-    return max(1, int(room / (per_token * sizes.context)))
+    has_whole_logits = sizes.model is not None and not sizes.model.has_plain_head
+    return (per_token + 20 * _vocabulary(sizes) * has_whole_logits) * sizes.context
+
+
+def _vocabulary(sizes: Sizes) -> int:
+    return sizes.model.vocab_size if sizes.model else 0
 
 
 def _interval(steps: int, times: int) -> int:
@@ -188,7 +244,12 @@ def _interval(steps: int, times: int) -> int:
 
 
 def _machine(device: torch.device) -> _Machine:
-    return _LAPTOP if device.type in ("cpu", "mps") else _GPU
+    if device.type != "cuda":
+        return _GPU if device.type == "xla" else _LAPTOP
+    gpu = torch.cuda.get_device_properties(device)
+    known = [rate for since, rate in _OPERATIONS.items() if since <= (gpu.major, gpu.minor)]
+    operations = gpu.multi_processor_count * (known[-1] if known else _WITHOUT_TENSOR_CORES)
+    return replace(_GPU, run_work=_GPU.run_work * operations / _H100_OPERATIONS)
 
 
 def _clamp(value: float, least: int, most: int) -> int:

@@ -1,5 +1,6 @@
 """A model loaded for nothing but generating, and the way in from Python."""
 
+import functools
 import os
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 import steadyrun as sr
 from steadyrun.base.settings import declarations, parse, pick
 from steadyrun.errors import BadInput
+from steadyrun.models import frozen
+from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation.sampling import Engine, Sampling
 from steadyrun.models.generation.stream import Stream, stream
 from steadyrun.models.generation.tiles import tile
@@ -15,8 +18,6 @@ from steadyrun.models.gpt2 import GPT2
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import loading
 from steadyrun.runtime.devices import pick_precision
-
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def generate(target: str | os.PathLike[str], prompt: str = "", **settings: Any) -> Stream:
@@ -42,14 +43,32 @@ def load(name: str, engine: Engine) -> loading.Loaded:
     """The model on its device, in the form that generates fastest there."""
     device = sr.pick_device("cpu" if engine.quantize else engine.device)
     target = Target(name, engine.weights, engine.step)
-    loaded = loading.load(target, trust_remote_code=engine.trust_remote_code)
-    model = loaded.model.requires_grad_(False).to(device)
+    base_dtype = "fp32" if engine.quantize else engine.base_dtype
+    loaded = loading.load(target, trust_remote_code=engine.trust_remote_code, base_dtype=base_dtype)
+    model = loaded.model.requires_grad_(False)
     precision = pick_precision(engine.precision, device)
-    if precision in _HALVES:
-        for parameter in model.parameters():  # not the buffers: rotary angles need all their bits
-            parameter.data = parameter.data.to(_HALVES[precision])
-    elif device.type == "cpu":
+    if engine.precision == "auto" and precision == "fp16":
+        precision = "fp32"  # models that were trained in bf16 may overflow fp16
+    if precision != "fp32":
+        _halve(model, frozen.DTYPES[precision], device)
+    model.to(device)
+    if precision == "fp32" and device.type == "cpu" and not frozen.is_narrow(model):
         tile(model, int8=engine.quantize == "int8")
     if isinstance(model, GPT2):
         model.replays_steps = device.type == "cuda"
     return loaded
+
+
+def _halve(model: LanguageModel, dtype: torch.dtype, device: torch.device) -> None:
+    """Before the move, so that the device never holds the weights in fp32."""
+    if model.has_plain_head and model.head.dtype == torch.float32:
+        # GPT-2's logits lie near -100, where 16 bits cannot tell its likeliest tokens apart.
+        model.head_product = functools.partial(_exact_product, model.head.detach().to(device))
+    frozen.widen(model, dtype, nf4_too=False)
+    for name, parameter in model.named_parameters():  # not buffers: rotary angles need all bits
+        if parameter.is_floating_point() and not name.endswith(".scales"):
+            parameter.data = parameter.data.to(dtype)
+
+
+def _exact_product(head: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.linear(hidden.float(), head)
