@@ -62,6 +62,13 @@ class Contents:
             self._initial.setdefault(f"the variable {name}", values[name])
         return self.variables
 
+    def initial_values(self) -> dict[str, str]:
+        """The rates and variables as the script gave them, by which runs are compared."""
+        return {
+            name.removeprefix("the ").removeprefix("variable "): str(value)
+            for name, value in sorted(self._initial.items())
+        }
+
     def settable(self) -> dict[str, Any]:
         """The variables that words can stand for. Safe to call from another thread."""
         present = dict(vars(self.variables))

@@ -293,7 +293,7 @@ class Driver:
             resume,
             self._about,
             fixed=fixed,
-            model=model,
+            model={**model, "initial": contents.initial_values()},
             planned_bytes=lambda: 4 * weights * (self._given.keep + 1),  # as with Adam
             names=SETTINGS,
         )
