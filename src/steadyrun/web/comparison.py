@@ -38,8 +38,9 @@ def conditions(settings: Mapping[str, Any], entries: Sequence[Entry], step: int)
     if "recipe" not in settings:  # a script's model, optimizer and data are not among its settings
         values |= {name: value for name, value in identity.items() if not name.startswith(_SET)}
     values["parameters"] = start.get("model", {}).get("parameters")
+    # The first start has the flags, or a Loop's rates and variables, that the run began with.
     for entry in itertools.takewhile(lambda entry: entry["kind"] != "began", entries):
-        values |= entry.get("given", {})
+        values |= entry.get("given", {}) | entry.get("model", {}).get("initial", {})
 
     timelines = {name: {0: value} for name, value in values.items()}
     for due in standing_changes(entries).values():

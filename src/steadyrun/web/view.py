@@ -22,6 +22,7 @@ from steadyrun.web.curves import Columns, Curves, StepRange
 from steadyrun.web.marks import Mark, marks
 
 _REPORTS = "reports.jsonl"
+_LONG = ("description", "initial")  # of what a start records about its model
 
 
 class RunView:
@@ -83,8 +84,9 @@ class RunView:
                 "notes": start.get("notes", ""),
                 "settings": _in_force(settings, entries, step),
                 "shares": [name for name in start.get("given", ()) if name.startswith(SHARE)],
+                "loop": start.get("identity", {}).get("tasks") == [],  # a Run has at least one
                 "environment": start.get("environment", {}),
-                "model": {k: v for k, v in start.get("model", {}).items() if k != "description"},
+                "model": {k: v for k, v in start.get("model", {}).items() if k not in _LONG},
                 "problems": problems,
             }
 

@@ -14,7 +14,7 @@ from steadyrun.store.folder import Folder, read_toml
 from steadyrun.web import comparison
 
 _ABSENT = "-"
-_LONG = ("note", "pending")  # too long for a column
+_LONG = ("variables", "note", "pending")  # too long for a column
 _MOST_COLUMNS = 4  # with more settings than this, each gets a row
 
 
@@ -60,6 +60,10 @@ def _facts(run: str, current: Status) -> dict[str, str]:
         "time left": left is not None and current.alive and console.duration(left),
         "best": best and f"{best['metric']} {_number(best['score'])} at step {best['step']:,}",
         "last save": saved and f"step {saved['step']:,}, {_ago(saved['time'])}",
+        "variables": " ".join(
+            f"{name}={_ABSENT if value is None else value}"
+            for name, value in current.variables.items()
+        ),
         "note": current.message,
         "pending": "; ".join(current.pending),
     }

@@ -116,10 +116,10 @@ function showHistory({ marks, reach }) {
   $("#undone summary").textContent = `${whole(undone.length)} undone or replaced`;
 }
 
-function showCheckpoints({ checkpoints, status }, rewind) {
+function showCheckpoints({ checkpoints, status, loop }, rewind) {
   const rows = checkpoints.map((row) => ({
     ...row,
-    open: embedded.live && status.alive && row.resumable,
+    open: embedded.live && status.alive && row.resumable && !loop,
   }));
   showList($("#checkpoints"), rows, "None yet.", ({ step, size, best, resumable, open }) =>
     html(
@@ -148,8 +148,9 @@ function showSettings({ notes, settings, model, environment, status: { variables
     );
   pairs($("#settings"), { ...settings, notes: null });
   pairs($("#environment"), { ...model, ...environment });
-  pairs($("#variables dl"), variables ?? {});
-  $("#variables").hidden = !Object.keys(variables ?? {}).length;
+  const values = Object.entries(variables).map(([name, value]) => [name, value ?? "–"]);
+  pairs($("#variables dl"), Object.fromEntries(values));
+  $("#variables").hidden = !values.length;
   $("#notes").hidden = !notes;
   show($("#notes p"), notes, () => [notes]);
 }

@@ -50,8 +50,12 @@ class Steering {
     }
     $("[value=pause]").disabled = state !== "running";
     $("[value=continue]").disabled = state !== "paused";
-    const settings = ["lr", ...Object.keys(embedded.live), ...run.shares];
-    const names = [...new Set([...Object.keys(variables ?? {}), ...settings])];
+    // A script's own loop has fewer commands and settings than a Run.
+    for (const part of document.querySelectorAll("[value=eval], [value=profile], #sample")) {
+      part.hidden = run.loop;
+    }
+    const live = Object.keys(embedded.live).filter((name) => !run.loop || name in run.settings);
+    const names = [...new Set([...Object.keys(variables), "lr", ...live, ...run.shares])];
     show($("#set select"), names, () => {
       $("#set input").value = ""; // it was meant for a name that may be gone
       return names.map((name) => html("option", { value: name }, name));
@@ -67,7 +71,7 @@ class Steering {
 
   #describeSetting() {
     const name = $("#set select").value;
-    const variables = this.#run.status.variables ?? {};
+    const { variables } = this.#run.status;
     const isVariable = Object.hasOwn(variables, name);
     $("#set input").placeholder = (isVariable ? variables : this.#run.settings)[name] ?? "value";
     $("#set").title = isVariable
