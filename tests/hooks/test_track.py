@@ -56,7 +56,20 @@ def test_mlflow_has_one_run_with_one_point_for_each_step(tmp_path):
     assert (run.data.params["steps"], run.data.tags["latest.steps"]) == ("12", "14")
 
 
-def wandb_records(path):
+def wandb_points(folder, name):
+    history = [
+        {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+        for items in (r.history.item for r in wandb_records(folder) if r.HasField("history"))
+    ]
+    return [(row["_step"], row[name]) for row in history if name in row]
+
+
+def wandb_records(folder):
+    parts = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
+    return [record for path in parts for record in read_records(path)]
+
+
+def read_records(path):
     """The records of an offline run, whose file is a log in LevelDB's format."""
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -75,19 +88,29 @@ def wandb_records(path):
 def test_wandb_has_one_run_with_one_point_for_each_step_and_no_key(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", SECRET)
     kill_and_resume(tmp_path / "run", lambda: sr.Track("wandb", project="toys"))
-    parts = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    records = [record for path in parts for record in wandb_records(path)]
-    history = [
-        {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
-        for items in (record.history.item for record in records if record.HasField("history"))
-    ]
     for name in ("loss", "val/loss"):
-        logged = [(row["_step"], row[name]) for row in history if name in row]
-        assert logged == points(tmp_path / "run", name)
+        assert wandb_points(tmp_path, name) == points(tmp_path / "run", name)
+    records = wandb_records(tmp_path)
     runs = {(r.run.run_id, r.run.project) for r in records if r.HasField("run")}
     assert runs == {(json.loads((tmp_path / "run" / "run.json").read_text())["id"], "toys")}
     assert "batch_size" in {item.key for record in records for item in record.config.update}
     assert holding_the_secret(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_a_loop_tells_its_rows_to_hooks_and_to_a_tracker(tmp_path):
+    told = []
+
+    def listen(loop, event):
+        if isinstance(event, sr.events.Logged):
+            told.append(event.row)
+
+    hooks = {"track": sr.Track("wandb"), "listen": listen}
+    loop = sr.Loop(tmp_path / "run", state={"model": toy.model()}, hooks=hooks, log_every=1)
+    for number in loop.over(range(4)):
+        loop.log(loss=1 / (number + 1))
+    assert told == rows(tmp_path / "run")
+    assert wandb_points(tmp_path, "loss") == points(tmp_path / "run", "loss") != []
 
 
 @pytest.mark.slow

@@ -54,7 +54,9 @@ class Track:
                 console.warn(f"Cannot start {self._tracker}: {error}. Training is unaffected.")
         elif isinstance(event, events.End) and (process := self._process):
             self._process = None
-            hurried = event.state == "stopped" and getattr(run, "stopping", False)
+            hurried = event.state == "stopped" and getattr(
+                run, "stopping", True
+            )  # a Loop cannot say
             self._finish(process, event.state, hurried=hurried)
 
     def _start(self, folder: str) -> None:
