@@ -192,3 +192,43 @@ def test_two_columns_of_prose_ask_for_the_flag(save):
 def test_an_empty_table_is_refused(save, content):
     with pytest.raises(BadInput, match="holds no rows"):
         open_table(save("a.csv", content))
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        ["Close the door.\tcommand", "It is cold today.\tstatement"],
+        ["Close the door.\tcommand", "Where are we now?\tquestion", "Sit down, please.\tcommand"],
+        ["Close the door.\tcommand", "It is cold today.\tstatement"] * 3,
+    ],
+)
+def test_a_question_labelled_question_is_not_a_header(save, others):
+    lines = ["What is your name?\tquestion", *others]
+    try:
+        assert cells_of(open_table(save("a.tsv", "\n".join(lines)))) == [
+            line.split("\t") for line in lines
+        ]
+    except BadInput as error:
+        assert "--header or --no-header" in str(error)
+
+
+def test_a_survey_may_have_a_question_for_a_name(save):
+    table = open_table(save("a.csv", "What did you think of it?,label\nNot much at all,bad\n"))
+    assert table.columns == ("What did you think of it?", "label")
+
+
+def test_rows_that_are_left_out_are_counted_and_told_once(save, capsys):
+    table = open_table(save("a.csv", "Export\n\nlabel,text\n1,So good\nlabel,text\n0,So bad\n"))
+    assert len(cells_of(table)) == len(cells_of(table)) == 2
+    assert table.left_out == {"above the header": 1, "equal to the header": 1}
+    assert capsys.readouterr().err.count("a.csv:5: left out 1 row equal to the header") == 1
+
+
+def test_sentences_with_one_comma_each_are_not_cut_silently(save):
+    lines = ["I packed bread, cheese and tea", "The road was long, and dusty", "We sang on, badly"]
+    path = save("a.csv", "\n".join(lines))
+    with pytest.raises(BadInput, match=r"a\.csv:1: .*--separator comma, or --separator line"):
+        open_table(path)
+    assert cells_of(open_table(path, Layout(separator="line"))) == [[line] for line in lines]
+    labelled = save("b.csv", "1, cheese and a flask of tea\n0, and it was dusty too\n")
+    assert open_table(labelled).columns == ("1", "2")

@@ -34,7 +34,16 @@ def parquet():
     return buffer.getvalue()
 
 
+def frame(method):
+    pandas, buffer = pytest.importorskip("pandas"), io.BytesIO()
+    getattr(pandas.DataFrame({"text": ["one", "two"], "label": [0, 1]}), method)(buffer)
+    return buffer.getvalue()
+
+
 SEEDS = {
+    "a.xlsx": lambda: frame("to_excel"),
+    "a.arrow": lambda: frame("to_feather"),
+    "b.json": lambda: frame("to_json"),
     "a.txt": lambda: CSV.encode("utf-16-le"),
     "a.txt.gz": lambda: gzip.compress(CSV.encode(), mtime=0),
     "a.csv": CSV.encode,

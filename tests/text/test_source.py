@@ -49,7 +49,7 @@ def test_each_document_ends_with_one_end_of_text_id(tmp_path):
     assert tokens.trained(0, len(tokens)).all()
 
 
-def test_the_cache_is_keyed_by_content_tokenizer_and_options(tmp_path, writes):
+def test_the_cache_is_keyed_by_content_tokenizer_options_and_reader(tmp_path, writes, monkeypatch):
     path = save(tmp_path / "a.csv", "title,text\nthe king,men ran\na king,men sang\n")
     first = tokens_of(path)
     path = path.rename(tmp_path / "moved.csv")
@@ -59,7 +59,18 @@ def test_the_cache_is_keyed_by_content_tokenizer_and_options(tmp_path, writes):
     tokens_of(path, text_column="title")
     tokens_of(path := path.rename(tmp_path / "moved.txt"))
     tokens_of(save(path, "other words"))
-    assert len(set(writes)) == 5
+    monkeypatch.setattr("steadyrun.readers.VERSION", -1)
+    tokens_of(path)
+    assert len(set(writes)) == 6
+
+
+def test_the_account_of_a_corpus_is_kept_with_its_tokens(tmp_path):
+    path = save(tmp_path / "a.csv", "Export\n\nid,text\n1,men ran\n2,\n")
+    source = Source.find([str(path)], Reading())
+    for _ in range(2):
+        told = source.describe(source.tokens(tokenizer_of()))
+        assert "not used: 'id'; 1 document" in told
+        assert told.endswith("left out: 1 row above the header, 1 row with no text")
 
 
 @pytest.mark.parametrize("place", [0, 30, -60, -1, None])

@@ -65,6 +65,17 @@ def load_encoder(name: str, head: Head, **changes: Any) -> Encoder:
     return Encoder(model.train(), tokenizer, assets, _positions(model, tokenizer), tuple(untrained))
 
 
+def trained_classes(name: str) -> list[str]:
+    """The classes of a sequence classifier, in the order of its head. Other models have none."""
+    transformers = hub.import_transformers()
+    folder, _ = hub.fetch(name, _FILES)
+    with _explaining(name):
+        config = transformers.AutoConfig.from_pretrained(folder, **_SAFE)
+        if not any("SequenceClassification" in each for each in config.architectures or ()):
+            return []
+        return [str(config.id2label[index]) for index in range(config.num_labels)]
+
+
 def rebuild_encoder(assets: Mapping[str, bytes], head: Head) -> Encoder:
     """The encoder that `assets` describe, without the hub. Its weights are yet to be loaded."""
     transformers = hub.import_transformers()

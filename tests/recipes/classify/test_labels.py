@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from steadyrun.errors import BadInput
-from steadyrun.recipes.classify.examples import Example
-from steadyrun.recipes.classify.labels import find_classes, hold_out, targets
+from steadyrun.recipes.classify.example import Example
+from steadyrun.recipes.classify.labels import find_classes, hold_out, in_order_of, targets
 
 
 def labelled(*labels):
@@ -52,3 +52,34 @@ def test_copies_of_a_text_are_on_one_side_of_the_hold_out():
     kept, held = hold_out(labelled(*"ab" * 10) * 3, 0.5, seed=0)
     assert len(held) == 30
     assert not {example.text for example in kept} & {example.text for example in held}
+
+
+@pytest.mark.parametrize(
+    ("labels", "warning"),
+    [
+        ([*"01" * 9, "-1", "-1"], "a.txt:19: the label '-1' often means that there is none"),
+        ([*"ab" * 9, "NaN", "NaN"], "a.txt:19: the label 'NaN' often means"),
+        (["good", "bad", "good."], "'good.' and 'good' are trained as two classes"),
+        ([*"abcdefghijkl" * 2], "12 classes for 24 examples"),
+        (["-1", "1"] * 10, ""),
+    ],
+)
+def test_doubtful_classes_are_named(capsys, labels, warning):
+    find_classes(labelled(*labels))
+    err = capsys.readouterr().err
+    assert warning in err if warning else not err
+
+
+@pytest.mark.parametrize(
+    ("head", "classes", "expected", "warns"),
+    [
+        (["POSITIVE", "NEGATIVE"], ["negative", "positive"], ["positive", "negative"], False),
+        (["positive", "negative"], ["neg", "pos"], ["pos", "neg"], False),
+        (["positive", "negative"], ["0", "1"], ["0", "1"], False),
+        (["positive", "negative"], ["bad", "good"], ["bad", "good"], True),
+        (["b", "a"], ["a", "b", "c"], ["a", "b", "c"], False),
+    ],
+)
+def test_classes_take_their_places_in_a_trained_head(capsys, head, classes, expected, warns):
+    assert in_order_of(head, classes, "it") == expected
+    assert ("warning" in capsys.readouterr().err) == warns

@@ -197,3 +197,64 @@ def test_a_killed_run_ends_identical(data, tmp_path, spawn, kind, ranks):
     assert len(curve(killed)) < len(curve(whole))
     finish(killed)
     assert_identical(whole, killed)
+
+
+def test_a_rare_class_decides_the_best_weights_and_its_loss_is_told(tmp_path):
+    pairs = [pair for pair in reviews(570) if pair[0] == "bad"] + reviews(30)[-10:]
+    (path := tmp_path / "a.txt").write_text("\n".join(map(" ".join, pairs)))
+    flags = (*TINY, "--val", path, "--eval-every", 10)
+    early = train(path, tmp_path / "early", *flags, "--steps", 6)
+    assert "On val, the model never predicts 'good'" in early.err
+    assert "never predicts 'good'" in cli("eval", tmp_path / "early", path).err
+
+    assert "never predicts" not in train(path, tmp_path / "run", *flags, "--steps", 100).err
+    assert sr.read_settings(tmp_path / "run")["best"] == "val/macro_f1:max"
+    assert scores(tmp_path / "run", path)["least_recall"] > 0.8
+
+
+def write_pairs(path, count):
+    """Only the second text tells the class."""
+    with path.open("w", newline="") as file:
+        pairs = [("the film was quite a story", text, label) for label, text in reviews(count)]
+        csv.writer(file).writerows([("premise", "hypothesis", "label"), *pairs])
+    return path
+
+
+def test_the_lstm_reads_both_texts_of_a_pair(data, tmp_path):
+    path, run = write_pairs(tmp_path / "a.csv", 120), tmp_path / "run"
+    train(path, run, *TINY, "--steps", 60)
+    assert scores(run, path)["accuracy"] > 0.9
+    assert "trained on pairs" in cli("eval", run, data / "test.txt", status=2).err
+
+
+@pytest.mark.slow
+def test_an_encoder_reads_pairs_as_transformers_does(tmp_path):
+    import transformers
+
+    path, run = write_pairs(tmp_path / "a.csv", 30), tmp_path / "run"
+    flags = ("--model", save_encoder(tmp_path / "bert"), "--lr", 0.01, "--val-fraction", 0)
+    train(path, run, *flags, "--steps", 5, "--adversarial", "at")
+    cli("export", run, tmp_path / "model")
+    theirs = transformers.pipeline("text-classification", str(tmp_path / "model"), device="cpu")
+    for record in predictions(run, path):
+        pair = {key: record[key] for key in ("text", "text_pair")}
+        expected = theirs(pair, truncation=True, max_length=16)
+        assert record["prediction"] == expected["label"]
+        assert record["probability"] == pytest.approx(expected["score"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_trained_head_keeps_its_order_of_classes(data, tmp_path):
+    flags = ("--model", save_encoder(tmp_path / "bert", ["good", "bad", "fine"]), "--lr", 0.01)
+    train(data / "train.txt", tmp_path / "first", *flags, "--steps", 60)
+    cli("export", tmp_path / "first", model := tmp_path / "model")
+    (model / "steadyrun.json").unlink()
+    assert json.loads((model / "config.json").read_text())["id2label"]["0"] == "good"
+
+    flags = ("--model", model, "--val", data / "test.txt", "--steps", 1)
+    train(data / "train.txt", tmp_path / "run", *flags)
+    assert (
+        rows(tmp_path / "run")[0]["val/accuracy"]
+        == scores(model, data / "test.txt")["accuracy"]
+        > 0.9
+    )

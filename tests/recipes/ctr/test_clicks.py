@@ -9,7 +9,7 @@ import pytest
 from steadyrun.errors import BadInput
 from steadyrun.recipes.ctr import cells
 from steadyrun.recipes.ctr.clicks import load_clicks
-from steadyrun.recipes.ctr.columns import choose_columns, read_records
+from steadyrun.recipes.ctr.columns import choose_columns, open_table, read_records
 from steadyrun.recipes.ctr.settings import Train
 from tests.recipes.ctr.samples import write_criteo, write_shop
 
@@ -26,7 +26,8 @@ def test_criteos_layout_is_known_even_where_a_code_is_all_digits(tmp_path):
 
 def test_criteos_test_file_has_no_label_column(tmp_path):
     train, test = write_criteo(tmp_path / "a"), write_criteo(tmp_path / "b", labelled=False)
-    ((_, _, records),) = read_records(test, choose_columns(train, Train()), Train(), labelled=False)
+    table = open_table(test, Train())
+    ((_, records),) = read_records(table, choose_columns(train, Train()), Train(), labelled=False)
     assert (records["codes"] == load(train).sample(50)["codes"]).all()
     with pytest.raises(BadInput, match="39 columns"):
         load(test, like=train)
@@ -130,3 +131,15 @@ def test_a_worker_is_sent_the_path_and_not_the_rows(tmp_path):
     assert len(clicks) == 400
     assert len(sent := pickle.dumps(clicks)) < 1000
     assert pickle.loads(sent)[5] == clicks[5]
+
+
+def test_ids_are_categories_by_their_names_or_else_are_asked_about(tmp_path, capsys):
+    rows = [f"{n * 37},{n % 9},{n % 5},{n * 11},{n % 7},{n % 2}" for n in range(50)]
+    (path := tmp_path / "a.csv").write_text(
+        "\n".join(["user,item,device_type,f7,views,click", *rows])
+    )
+    found = choose_columns(path, Train())
+    assert (found.categories, found.numbers) == (["user", "item", "device_type"], ["f7", "views"])
+    assert "Give --categories f7 if" in capsys.readouterr().err
+    choose_columns(path, Train(numbers=("f7",)))
+    assert not capsys.readouterr().err

@@ -70,3 +70,51 @@ def test_a_broken_record_is_reported_with_its_line(tmp_path):
 def test_questions_to_predict_need_no_answers(tmp_path):
     path = write_squad(tmp_path / "a.json", [{"context": PASSAGE, "qas": [{"question": "Who?"}]}])
     assert [(q.id, q.text) for q in read(path, answered=False)] == [("1", "Who?")]
+
+
+@pytest.mark.parametrize("as_arrays", [False, True])
+def test_answers_that_pandas_wrote_into_csv_are_read(tmp_path, as_arrays):
+    import numpy as np
+    import pandas as pd
+
+    answers = [
+        {"text": ["red", "then red"], "answer_start": [24, 19]},
+        {"text": [], "answer_start": []},
+    ]
+    if as_arrays:  # as `datasets` hands them over
+        answers = [{key: np.array(v, object) for key, v in each.items()} for each in answers]
+    frame = pd.DataFrame({"context": PASSAGE, "question": "Which?", "answers": answers})
+    frame.to_csv(tmp_path / "a.csv")
+    frame.to_json(tmp_path / "a.json")
+    for name in ("a.csv", "a.json"):
+        found = [(q.answers, q.locate()) for q in read(tmp_path / name)]
+        assert found == [(("red", "then red"), (24, 27)), ((), None)]
+
+
+def test_an_offset_in_a_column_with_gaps_is_still_an_offset(tmp_path):
+    import pandas as pd
+
+    cells = {"context": PASSAGE, "question": "Which?", "answer": ["red", None]}
+    frame = pd.DataFrame({**cells, "answer_start": [24, None]})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_excel(tmp_path / "a.xlsx", index=False)
+    (tmp_path / "a.json").write_text(json.dumps(frame.to_dict("records")))
+    for name in ("a.csv", "a.xlsx", "a.json"):
+        assert [(q.answers, q.locate()) for q in read(tmp_path / name)] == [
+            (("red",), (24, 27)),
+            ((), None),
+        ]
+
+
+@pytest.mark.parametrize(("yes", "no"), [(True, False), ("TRUE", "false"), (1.0, None)])
+def test_a_flat_question_may_be_impossible(tmp_path, yes, no):
+    record = {"context": PASSAGE, "question": "Which?", "answer": "red"}
+    lines = [json.dumps({**record, "is_impossible": each}) for each in (yes, no)]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    assert [q.answers for q in read(tmp_path / "a.jsonl")] == [(), ("red",)]
+
+
+def test_an_answer_in_brackets_stays_text_and_other_columns_are_named(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("context,question,answer,hint\nSee note [3].,Which?,[3],x\n")
+    assert read(tmp_path / "a.csv")[0].answers == ("[3]",)
+    assert "answers in 'answer', not used: 'hint'; 1 question" in capsys.readouterr().err

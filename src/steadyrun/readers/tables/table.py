@@ -5,7 +5,7 @@ import re
 import statistics
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -97,6 +97,10 @@ class Table:
         if len(candidates) != 1:
             raise self._unsettled("cannot tell which column holds the text", flag)
         return candidates[0]
+
+    def prose(self, besides: Collection[str | None]) -> list[str]:
+        """The columns whose cells run to several words."""
+        return [name for name in self.columns if name not in besides and self._words(name) >= 3]
 
     def unused(self, *used: str | None) -> str:
         """The end of a description, which names the other columns."""

@@ -31,7 +31,7 @@ class Objective:
             # Every pass draws the same dropout, which would otherwise drown the small probe.
             with borrowed_generators(embedded.device):
                 inputs = embedded if shift is None else embedded + shift.to(embedded.dtype)
-                return classify(model, inputs, batch.mask, self.group)
+                return classify(model, inputs, batch.mask, self.group, batch.segments)
 
         def labelled_loss(logits: Tensor) -> Tensor:
             return F.cross_entropy(logits, batch.targets, ignore_index=NO_LABEL)

@@ -14,10 +14,17 @@ NO_LABEL = -100
 Item = tuple[list[int], int]  # a text's tokens, and its class or NO_LABEL
 
 
+class Segmented(list[int]):
+    """The tokens of a pair, for an encoder that is also told which text each belongs to."""
+
+    segments: list[int]
+
+
 class Batch(NamedTuple):
     tokens: Tensor  # padded on the right with 0
     mask: Tensor  # true at the real tokens
     targets: Tensor
+    segments: Tensor | None = None  # BERT's token types
 
 
 class Texts:
@@ -45,7 +52,12 @@ def collate(examples: Sequence[Sequence[Item]]) -> Batch:
     mask = np.arange(lengths.max()) < lengths[:, None]
     tokens = np.zeros(mask.shape, np.int64)
     tokens[mask] = np.concatenate(texts)
-    return Batch(torch.from_numpy(tokens), torch.from_numpy(mask), torch.tensor(targets))
+    batch = Batch(torch.from_numpy(tokens), torch.from_numpy(mask), torch.tensor(targets))
+    if not any(isinstance(text, Segmented) for text in texts):
+        return batch
+    segments = np.zeros_like(tokens)
+    segments[mask] = np.concatenate([getattr(text, "segments", [0] * len(text)) for text in texts])
+    return batch._replace(segments=torch.from_numpy(segments))
 
 
 def embed(model: Any, batch: Batch) -> Tensor:
@@ -53,18 +65,28 @@ def embed(model: Any, batch: Batch) -> Tensor:
     return embedded
 
 
-def classify(model: Any, embedded: Tensor, mask: Tensor, group: int | None = None) -> Tensor:
+def classify(
+    model: Any,
+    embedded: Tensor,
+    mask: Tensor,
+    group: int | None = None,
+    segments: Tensor | None = None,
+) -> Tensor:
     """Logits in fp32. With `group`, that many texts of like length go through at a time.
 
     Half of a shuffled batch is padding, and a CPU pays for all of it.
     """
     if group is None or len(mask) <= group:
-        logits: Tensor = model(inputs_embeds=embedded, attention_mask=mask.long())["logits"]
+        more = {} if segments is None else {"token_type_ids": segments}
+        logits: Tensor = model(inputs_embeds=embedded, attention_mask=mask.long(), **more)["logits"]
         return logits.float()
     lengths, order = mask.sum(dim=1).sort(stable=True)
-    groups = (part.split(group) for part in (embedded.index_select(0, order), mask[order], lengths))
-    parts = [
-        classify(model, rows[:, : sizes[-1]], real[:, : sizes[-1]])
-        for rows, real, sizes in zip(*groups, strict=True)
-    ]
+    parts = []
+    for rows, sizes, at in zip(
+        *(part.split(group) for part in (embedded.index_select(0, order), lengths, order)),
+        strict=True,
+    ):
+        width = sizes[-1]
+        types = None if segments is None else segments[at, :width]
+        parts.append(classify(model, rows[:, :width], mask[at, :width], segments=types))
     return torch.cat(parts)[order.argsort()]

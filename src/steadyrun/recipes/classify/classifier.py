@@ -1,7 +1,7 @@
 """A model with its tokenizer and classes: how it is built, rebuilt from assets, and scored."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,18 @@ from steadyrun.base import console
 from steadyrun.errors import BadInput
 from steadyrun.models.encoders import Encoder, Head, rebuild_encoder
 from steadyrun.recipes.bundle import read_manifest
-from steadyrun.recipes.classify.batches import NO_LABEL, Batch, Texts, classify, collate, embed
-from steadyrun.recipes.classify.examples import Example
+from steadyrun.recipes.classify.batches import (
+    NO_LABEL,
+    Batch,
+    Segmented,
+    Texts,
+    classify,
+    collate,
+    embed,
+)
+from steadyrun.recipes.classify.example import Example
 from steadyrun.recipes.classify.lstm import LstmClassifier, LstmLanguageModel, Shape
+from steadyrun.recipes.classify.recall import Recall
 from steadyrun.recipes.classify.vocabulary import Vocabulary
 
 LSTM = "lstm"
@@ -27,17 +36,24 @@ _EVAL_BATCH_SIZE = 64
 @dataclass(frozen=True)
 class Classifier:
     model: Any  # a module with the interface of a Hugging Face classifier
-    tokenize: Callable[[str, int], list[int]]  # a text, and the most tokens to keep
+    tokenize: Callable[[str, str | None, int], list[int]]  # a text, its pair, the most to keep
     classes: Sequence[str]  # none for a language model
     max_tokens: int
     assets: Mapping[str, bytes]  # of the tokenizer and the encoder; the manifest is not among them
+    pairs: bool | None = None  # whether it was trained on pairs of texts, if that is known
 
     def encode(self, examples: Sequence[Example]) -> list[list[int]]:
         """The tokens of each text, from its start."""
         texts = []
         with console.progress("Tokenising", len(examples)) as advance:
             for example in examples:
-                texts.append(self.tokenize(example.text, self.max_tokens))
+                if self.pairs is not None and self.pairs != (example.pair is not None):
+                    raise BadInput(
+                        f"{example.where}: the model is trained on "
+                        f"{'pairs of texts' if self.pairs else 'single texts'}, and this is not "
+                        f"one. Give --text-column {'FIRST,SECOND' if self.pairs else 'one column'}."
+                    )
+                texts.append(self.tokenize(example.text, example.pair, self.max_tokens))
                 advance(1)
         if full := sum(len(tokens) == self.max_tokens for tokens in texts):
             console.say(
@@ -47,7 +63,11 @@ class Classifier:
         return texts
 
     def eval(
-        self, examples: Sequence[Example], targets: Sequence[int], most: int | None = None
+        self,
+        examples: Sequence[Example],
+        targets: Sequence[int],
+        recall: Recall,
+        most: int | None = None,
     ) -> sr.Eval:
         items = zip(self.encode(examples), targets, strict=True)
         return sr.Eval(
@@ -55,7 +75,7 @@ class Classifier:
             _score,
             count=count_labelled,
             collate=collate,
-            metrics={"accuracy": accuracy, "macro_f1": macro_f1},
+            metrics={"accuracy": accuracy, "macro_f1": macro_f1, "least_recall": recall},
             examples=most,
             batch_size=_EVAL_BATCH_SIZE,
         )
@@ -68,8 +88,8 @@ class Classifier:
         for start in range(0, len(order), _EVAL_BATCH_SIZE):
             some = order[start : start + _EVAL_BATCH_SIZE]
             batch = collate([[(texts[index], NO_LABEL)] for index in some])
-            batch = Batch(*(tensor.to(device) for tensor in batch))
-            logits = classify(self.model, embed(self.model, batch), batch.mask)
+            batch = Batch._make(None if part is None else part.to(device) for part in batch)
+            logits = _logits(self.model, batch)
             found[some] = logits.softmax(-1).cpu()
         return found
 
@@ -86,16 +106,29 @@ def from_vocabulary(
         else LstmLanguageModel(shape, counts, dropout)
     )
 
-    def tokenize(text: str, most: int) -> list[int]:
-        return vocabulary.encode(text)[:most]
+    def tokenize(text: str, pair: str | None, most: int) -> list[int]:
+        first = vocabulary.encode(text)
+        if pair is None:
+            return first[:most]
+        # The longer text is cut first, and the unknown word stands between the two.
+        second = vocabulary.encode(pair)
+        first = first[: max((most - 1) // 2, most - 1 - len(second))]
+        return [*first, 0, *second][:most]
 
     return Classifier(model, tokenize, classes, described["max_tokens"], vocabulary.assets())
 
 
 def from_encoder(encoder: Encoder, name: str, max_tokens: int) -> Classifier:
-    def tokenize(text: str, most: int) -> list[int]:
-        most = min(most, encoder.positions)
-        return encoder.tokenizer.encode(text, truncation=True, max_length=most) or [0]
+    def tokenize(text: str, pair: str | None, most: int) -> list[int]:
+        options = {"truncation": True, "max_length": min(most, encoder.positions)}
+        if pair is None:
+            return encoder.tokenizer.encode(text, **options) or [0]
+        encoded = encoder.tokenizer(text, pair, **options)
+        if "token_type_ids" not in encoded:
+            return encoded["input_ids"] or [0]
+        tokens = Segmented(encoded["input_ids"])
+        tokens.segments = encoded["token_type_ids"]
+        return tokens
 
     config: Any = encoder.model.config
     classes = [str(config.id2label[index]) for index in range(config.num_labels)]
@@ -111,15 +144,17 @@ def from_assets(assets: Mapping[str, bytes], max_tokens: int | None = None) -> C
     saved = read_manifest(assets)
     saved["max_tokens"] = max_tokens or saved["max_tokens"]
     if saved["model"] == LSTM:
-        return from_vocabulary(Vocabulary.from_assets(assets), saved)
-    return from_encoder(rebuild_encoder(assets, HEAD), saved["model"], saved["max_tokens"])
+        built = from_vocabulary(Vocabulary.from_assets(assets), saved)
+    else:
+        built = from_encoder(rebuild_encoder(assets, HEAD), saved["model"], saved["max_tokens"])
+    return replace(built, pairs=saved.get("pairs", False))
 
 
 @torch.no_grad()
 def _check_encoder(classifier: Classifier, name: str) -> None:
     """Refuse a model that reads padded embeddings otherwise than bare ids, as decoders do."""
     model, training = classifier.model, classifier.model.training
-    tokens = classifier.tokenize("A short text.", 4)
+    tokens = classifier.tokenize("A short text.", None, 4)
     batch = collate([[(tokens, NO_LABEL), (tokens * 2, NO_LABEL)]])
     try:
         alone = model.eval()(input_ids=torch.tensor([tokens]))["logits"]
@@ -150,7 +185,11 @@ def macro_f1(prediction: Tensor, target: Tensor) -> float:
     return (2 * hits.double() / size)[size > 0].mean().item()
 
 
+def _logits(model: nn.Module, batch: Batch) -> Tensor:
+    return classify(model, embed(model, batch), batch.mask, segments=batch.segments)
+
+
 def _score(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-    logits = classify(model, embed(model, batch), batch.mask)
+    logits = _logits(model, batch)
     loss = F.cross_entropy(logits, batch.targets)
     return {"loss": loss, "prediction": logits.argmax(-1), "target": batch.targets}

@@ -9,13 +9,13 @@ import steadyrun as sr
 from steadyrun.errors import BadInput
 from steadyrun.recipes.classify.batches import NO_LABEL, Batch, Texts, collate
 from steadyrun.recipes.classify.classifier import Classifier
-from steadyrun.recipes.classify.examples import Example
+from steadyrun.recipes.classify.example import Example
 
 
 def pieces(classifier: Classifier, examples: Sequence[Example]) -> Texts:
     """The whole of each text, in pieces that overlap by a word so that none goes unpredicted."""
     size = classifier.max_tokens
-    texts = (classifier.tokenize(example.text, sys.maxsize) for example in examples)
+    texts = (classifier.tokenize(example.whole, None, sys.maxsize) for example in examples)
     found = Texts(
         (tokens[start : start + size], NO_LABEL)
         for tokens in texts

@@ -11,11 +11,14 @@ from steadyrun.readers.settings import Reading
 class Columns(Reading):
     """Where the texts and their labels are."""
 
+    text_column: str | None = setting(
+        None, "the column of text, or two for pairs; else detected", metavar="COLUMN[,COLUMN]"
+    )
     label_column: str | None = setting(
         None, "the column of labels, by name or number; else detected", metavar="COLUMN"
     )
     label_first: bool | None = setting(
-        None, "whether plain lines start with a label, where none is needed; else detected"
+        None, "whether plain lines start with a label; else detected"
     )
 
 

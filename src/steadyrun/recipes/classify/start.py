@@ -8,7 +8,7 @@ from typing import Any
 
 from steadyrun.base import console
 from steadyrun.errors import BadInput
-from steadyrun.models.encoders import load_encoder, rebuild_encoder
+from steadyrun.models.encoders import load_encoder, rebuild_encoder, trained_classes
 from steadyrun.recipes.bundle import is_bundle, open_bundle, read_manifest
 from steadyrun.recipes.classify.classifier import (
     HEAD,
@@ -17,6 +17,7 @@ from steadyrun.recipes.classify.classifier import (
     from_encoder,
     from_vocabulary,
 )
+from steadyrun.recipes.classify.labels import in_order_of
 from steadyrun.recipes.classify.lstm import Shape
 from steadyrun.recipes.classify.settings import Train
 from steadyrun.recipes.classify.vocabulary import Vocabulary
@@ -78,8 +79,13 @@ class Start:
     def build(self, classes: Sequence[str], texts: Iterable[str]) -> Classifier:
         """A model for `classes`. An LSTM's vocabulary takes in the words of `texts`."""
         known = read_manifest(self.assets)["classes"] if self.assets else []
-        if set(known) <= set(classes):  # keep their places, and so their rows of the head
+        if not (self.assets or self.is_lstm):
+            model = self.architecture["model"]
+            classes = in_order_of(trained_classes(model), classes, model)
+        elif set(known) <= set(classes):  # keep their places, and so their rows of the head
             classes = [*known, *(name for name in classes if name not in known)]
+        elif not self.resumed:
+            classes = in_order_of(known, classes, "The model of --init-from")
         return self._lstm(classes, texts) if self.is_lstm else self._encoder(classes)
 
     def _lstm(self, classes: Sequence[str], texts: Iterable[str]) -> Classifier:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import steadyrun as sr
@@ -14,8 +14,10 @@ from steadyrun.recipes.classify import pretraining
 from steadyrun.recipes.classify.adversarial import Objective
 from steadyrun.recipes.classify.batches import Texts, collate
 from steadyrun.recipes.classify.classifier import Classifier, count_labelled
-from steadyrun.recipes.classify.examples import Example, read_labelled, read_texts
-from steadyrun.recipes.classify.labels import find_classes, hold_out, targets
+from steadyrun.recipes.classify.example import Example
+from steadyrun.recipes.classify.examples import read_labelled, read_texts
+from steadyrun.recipes.classify.labels import find_classes, hold_out, is_uneven, targets
+from steadyrun.recipes.classify.recall import Recall, UnpredictedClasses
 from steadyrun.recipes.classify.settings import Train
 from steadyrun.recipes.classify.start import Start
 from steadyrun.recipes.job import Job, Request
@@ -65,14 +67,17 @@ def _classifying(request: Request, start: Start) -> Job:
     settings = start.settings
     examples = _with_text(read_labelled(request.data, settings))
     classes = find_classes(examples)
-    examples, sets, fraction = _split(request, examples, lambda to: read_labelled(to, settings))
+    examples, sets, fraction = _split(
+        request, examples, lambda to: read_labelled(to, settings, classes)
+    )
     remedy = "Mend the row, or add examples of that class to the training data."
     for held in sets.values():
         targets(held, classes, remedy)  # fails before a model is fetched
     extra = read_texts(settings.unlabelled, settings, classes) if settings.unlabelled else []
     extra = extra and _with_text(extra)
 
-    classifier = start.build(classes, (example.text for example in (*examples, *extra)))
+    classifier = start.build(classes, (example.whole for example in (*examples, *extra)))
+    classifier = dataclasses.replace(classifier, pairs=examples[0].pair is not None)
     places = targets(examples, classifier.classes, "Give the run the data that it began with.")
     data = Texts(zip(classifier.encode(examples), places, strict=True), classifier.encode(extra))
     sizes = Counter(places).most_common()
@@ -85,24 +90,33 @@ def _classifying(request: Request, start: Start) -> Job:
     group = habits.group if request.device.type == "cpu" and not request.needs_one_pass else None
     objective = Objective(settings.adversarial, norm or 0.0, group)
     most = request.common.eval_examples
-    return _job(
+    recalls = {name: Recall(classifier.classes) for name in sets}
+    job = _job(
         start,
         classifier,
         sr.Task(data, objective, count=count_labelled, collate=collate),
         {
-            n: classifier.eval(e, targets(e, classifier.classes, remedy), most)
+            n: classifier.eval(e, targets(e, classifier.classes, remedy), recalls[n], most)
             for n, e in sets.items()
         },
         defaults={**_defaults(request, habits, len(data)), "val_fraction": fraction},
-        goal="accuracy:max" if all(len(e) >= _FEW_TO_SCORE for e in sets.values()) else "loss:min",
+        goal=_goal(examples, sets),
         norm=norm,
     )
+    return dataclasses.replace(job, hooks={"classes": sr.reporting(UnpredictedClasses(recalls))})
+
+
+def _goal(examples: Sequence[Example], sets: Mapping[str, Sequence[Example]]) -> str:
+    """Among uneven classes, accuracy and loss both favour a model that ignores the rare ones."""
+    if is_uneven(examples):
+        return "macro_f1:max"
+    return "accuracy:max" if all(len(e) >= _FEW_TO_SCORE for e in sets.values()) else "loss:min"
 
 
 def _pretraining(request: Request, start: Start) -> Job:
     examples = _with_text(read_texts(request.data, start.settings))
     examples, sets, fraction = _split(request, examples, lambda to: read_texts(to, start.settings))
-    reader = start.build([], (example.text for example in examples))
+    reader = start.build([], (example.whole for example in examples))
     data, most = pretraining.pieces(reader, examples), request.common.eval_examples
     return _job(
         start,
@@ -126,6 +140,9 @@ def _job(
 ) -> Job:
     settings, classes = start.settings, list(classifier.classes)
     settled = {**start.architecture, "dropout": settings.dropout, "norm": norm}
+    described = {**start.architecture, "classes": classes}
+    if classifier.pairs:
+        described["pairs"] = True
     return Job(
         model=classifier.model,
         tasks=task,
@@ -136,22 +153,22 @@ def _job(
             **{name: getattr(settings, name) for name in ("pretrain", "adversarial", "max_words")},
             "classes": classes,
         },
-        assets={**classifier.assets, **manifest("classify", **start.architecture, classes=classes)},
+        assets={**classifier.assets, **manifest("classify", **described)},
         freeze_names={"embeddings": ("*embedding*",)},
     )
 
 
 def _with_text(examples: Sequence[Example]) -> list[Example]:
-    if empty := [example for example in examples if not example.text]:
+    if empty := [example for example in examples if not example.whole]:
         if len(empty) == len(examples):
             raise BadInput(f"{empty[0].where}: no example has a text. Check --text-column.")
         others = f", and {len(empty) - 1:,} more" if len(empty) > 1 else ""
         console.warn(f"{empty[0].where}: skipped this example, which has no text{others}.")
-    return [example for example in examples if example.text]
+    return [example for example in examples if example.whole]
 
 
 def _split(
-    request: Request, examples: list[Example], read: Callable[[Iterable[str]], list[Example]]
+    request: Request, examples: list[Example], read: Callable[[Sequence[str]], list[Example]]
 ) -> tuple[list[Example], dict[str, list[Example]], float]:
     """The examples to train on, the sets to score, and the share that was held out."""
     sets = {name: read(paths) for name, paths in val_sets(request).items()}

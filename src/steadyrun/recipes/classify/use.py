@@ -14,8 +14,10 @@ from steadyrun.models.encoders import load_encoder
 from steadyrun.recipes.bundle import is_bundle, open_bundle, refuse_choice_of_weights
 from steadyrun.recipes.classify import pretraining
 from steadyrun.recipes.classify.classifier import HEAD, Classifier, from_assets, from_encoder
-from steadyrun.recipes.classify.examples import Example, label_key, read_labelled, read_texts
+from steadyrun.recipes.classify.example import Example, label_key
+from steadyrun.recipes.classify.examples import read_labelled, read_texts
 from steadyrun.recipes.classify.labels import targets
+from steadyrun.recipes.classify.recall import Recall, warn_of_unpredicted
 from steadyrun.recipes.classify.settings import Predict, Score
 from steadyrun.recipes.job import Scoring, Target
 
@@ -28,16 +30,21 @@ def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
     if not classifier.classes:
         texts = pretraining.pieces(classifier, read_texts(data, settings))
         return Scoring(classifier.model, pretraining.evaluation(texts), _with_perplexity)
-    examples = read_labelled(data, settings)
     classes = classifier.classes
+    examples = read_labelled(
+        data, settings, [*classes, *([] if is_bundle(target) else _numbers(classes))]
+    )
     if settings.classes is None and not is_bundle(target):
         classes = _names_or_numbers(classes, examples)
     remedy = "Mend the row, or give the data's names for them, in that order, with --classes."
-    return Scoring(
-        classifier.model,
-        classifier.eval(examples, targets(examples, classes, remedy)),
-        lambda scores: {**scores, "examples": len(examples)},
-    )
+    recall = Recall(classes)
+
+    def present(scores: dict[str, float]) -> dict[str, Any]:
+        warn_of_unpredicted(recall.unpredicted, "this data")
+        return {**scores, "examples": len(examples)}
+
+    evaluation = classifier.eval(examples, targets(examples, classes, remedy), recall)
+    return Scoring(classifier.model, evaluation, present)
 
 
 def predict(
@@ -62,6 +69,7 @@ def predict(
             yield {
                 **{key: getattr(example, key) for key in given},
                 "text": example.text,
+                **({} if example.pair is None else {"text_pair": example.pair}),
                 "prediction": classes[row.index(max(row))],
                 "probability": round(max(row), 6),
                 **{f"p({name})": round(p, 6) for name, p in zip(classes, row, strict=True)},

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from steadyrun import readers
 from steadyrun.base import cache, console, files, seeds
 from steadyrun.base.settings import pick
 from steadyrun.errors import BadInput
-from steadyrun.recipes.ctr.columns import Columns, Records, read_records
+from steadyrun.readers.account import counted
+from steadyrun.recipes.ctr.columns import Columns, Records, open_table, read_records
 from steadyrun.recipes.ctr.settings import Format
 
 _VERSION = 1  # raise it when a cell gets another meaning
@@ -74,31 +75,36 @@ class Clicks:
         return self.held - np.arange(len(self.held))
 
 
-def load_clicks(paths: Iterable[str], columns: Columns, format: Format) -> Clicks:
+def load_clicks(paths: Sequence[str], columns: Columns, format: Format) -> Clicks:
     """The rows of `paths`, from the cache. Of several processes, one fills it and the rest wait."""
     sources = readers.find_files(paths)
     kinds = [readers.kind(source) for source in sources]
-    how = _VERSION, dataclasses.asdict(columns), pick(Format, vars(format)), kinds
+    how = _VERSION, readers.VERSION, dataclasses.asdict(columns), pick(Format, vars(format)), kinds
     key = files.checksum(f"{readers.digest(sources)} {how}".encode())
     return cache.fetch(
         "clicks",
         key,
         lambda path: Clicks(path, columns.record, _verify(path)),
-        lambda path: files.write(path, _convert(sources, columns, format)),
+        lambda path: files.write(path, _convert(readers.label(paths), sources, columns, format)),
     )
 
 
-def _convert(sources: Sequence[Path], columns: Columns, format: Format) -> Iterator[bytes]:
-    checksum, count = xxhash.xxh3_128(), 0
+def _convert(
+    label: str, sources: Sequence[Path], columns: Columns, format: Format
+) -> Iterator[bytes]:
+    checksum, count, account = xxhash.xxh3_128(), 0, readers.Account()
     with console.progress("Reading rows", None) as advance:
         for source in sources:
-            for _, _, records in read_records(source, columns, format):
+            table = open_table(source, format, columns.order)
+            for _, records in read_records(table, columns, format):
                 checksum.update(block := records.tobytes())
                 yield block
                 count += len(records)
                 advance(len(records))
+            account.add(table.description, table.left_out)
     if not count:
         raise BadInput(f"{sources[0]} holds no rows.")
+    console.say(account.describe(label, counted(count, "row")))
     yield checksum.digest()
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadyrun import readers
+from steadyrun.base import console
 from steadyrun.errors import BadInput
 from steadyrun.recipes.ctr import cells
 from steadyrun.recipes.ctr.settings import Format, Train
@@ -21,6 +22,16 @@ Records = NDArray[np.void]
 _LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y", "class")
 _ROW_NAME = re.compile(r"(?i)id|index|row[ _]?id|unnamed: 0")
 _CODE_NAME = re.compile(r"(?i:(.*[\W_])?(id|zip|code)|zipcode|postcode|c\d+|cat_?\d+)|.*[a-z]I[dD]")
+# Things that logs give by number, and the words for what is counted or measured.
+_THINGS = {
+    *("user", "uid", "customer", "item", "product", "sku", "movie", "ad", "campaign", "creative"),
+    *("advertiser", "publisher", "site", "app", "device", "shop", "store", "brand", "session"),
+    *("type", "category", "channel", "country", "region", "city", "os", "browser", "ip"),
+}
+_AMOUNTS = re.compile(
+    r"(?i)(^|[\W_])(n|num|i\d+|int_?\d+|count|cnt|total|sum|age|price|cost|amount|income|score|"
+    r"rating|size|length|width|height|weight|duration|\w{2,}[^su\W]s)($|[\W_])"
+)
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
 _CRITEO = tuple(str(number) for number in range(1, 41))  # a label, 13 numbers, 26 categories
 _SAMPLE = 2000  # rows that tell numbers from categories
@@ -45,7 +56,11 @@ class Columns:
 
     def describe(self) -> str:
         parts = [f"label: {self.label}"]
-        for role, names in (("numbers", self.numbers), ("categories", self.categories)):
+        roles = {"numbers": self.numbers, "categories": self.categories}
+        used = {self.label, *self.numbers, *self.categories}
+        if unused := [name for name in self.order if name not in used]:
+            roles["not used"] = unused
+        for role, names in roles.items():
             shown = names if len(names) <= 12 else [*names[:3], "...", names[-1]]
             parts.append(f"{role} ({len(names)}): {', '.join(shown) or 'none'}")
         return "; ".join(parts)
@@ -70,7 +85,12 @@ def choose_columns(path: Path, settings: Train, earlier: Columns | None = None) 
         positive, decimal = positive or earlier.positive, decimal or earlier.decimal
     else:
         roles = _guess_roles(table)
-    roles |= _given_roles(table, label, settings)
+    given = _given_roles(table, label, settings)
+    roles |= given
+    if not earlier and table.columns != _CRITEO:
+        _warn_of_ids(
+            table, [n for n, role in roles.items() if role == "--numbers" and n not in given]
+        )
 
     numbers = [name for name, role in roles.items() if role == "--numbers"]
     categories = [name for name, role in roles.items() if role == "--categories"]
@@ -110,7 +130,10 @@ def _guess(name: str, sample: Sequence[readers.Row], has_header: bool) -> str:
     is_index = _ROW_NAME.fullmatch(name) or (has_header and name == "1")  # pandas leaves it blank
     if is_index and len(distinct) == len(sample):
         return "--ignore"
-    if _CODE_NAME.fullmatch(name) and not any("." in cells.text(cell) for cell in distinct):
+    is_thing = re.split(r"[\W_]", name.lower())[-1] in _THINGS and not _AMOUNTS.search(name)
+    if (is_thing or _CODE_NAME.fullmatch(name)) and not any(
+        "." in cells.text(cell) for cell in distinct
+    ):
         return "--categories"
     # A few typing errors do not turn numbers into categories: they are reported.
     numerals = set(filter(cells.is_numeral, distinct))
@@ -118,11 +141,25 @@ def _guess(name: str, sample: Sequence[readers.Row], has_header: bool) -> str:
     return "--numbers" if mostly and 2 * len(numerals) > len(distinct) else "--categories"
 
 
+def _warn_of_ids(table: readers.Table, names: Sequence[str]) -> None:
+    """Nothing in a whole number tells whether it counts something or names it."""
+
+    def may_be_ids(name: str) -> bool:
+        column = (row.cells[name] for row in table.sample)
+        values = {cells.text(cell) for cell in column if not cells.is_missing(cell)}
+        return len(values) > 2 and all(map(str.isdecimal, values))
+
+    if doubtful := ",".join(n for n in names if not _AMOUNTS.search(n) and may_be_ids(n)):
+        console.warn(
+            f"The whole numbers in {doubtful} are read as amounts, from which a model cannot "
+            f"learn ids or codes. Give --categories {doubtful} if they are, else --numbers."
+        )
+
+
 def read_records(
-    path: Path, columns: Columns, format: Format, *, labelled: bool = True
-) -> Iterator[tuple[readers.Table, list[readers.Row], Records]]:
-    """The rows of a file, some at a time, with their records."""
-    table = open_table(path, format, columns.order)
+    table: readers.Table, columns: Columns, format: Format, *, labelled: bool = True
+) -> Iterator[tuple[list[readers.Row], Records]]:
+    """The rows of a table, some at a time, with their records."""
     found = _find(table, columns, labelled)
     decimal = format.decimal or columns.decimal
     if decimal is None:
@@ -140,7 +177,7 @@ def read_records(
             records["numbers"][:, index] = _convert(chunk, found[name], number)
         for index, name in enumerate(columns.categories):
             records["codes"][:, index] = _convert(chunk, found[name], category)
-        yield table, chunk, records
+        yield chunk, records
 
 
 def _find(table: readers.Table, columns: Columns, labelled: bool) -> dict[str, str]:

@@ -32,7 +32,11 @@ _SAMPLE = 200_000  # rows from which the numbers' scales and the click rate are 
 
 def prepare(request: Request, settings: Train) -> Job:
     earlier, source = _source(request)
-    columns = choose_columns(readers.find_files(request.data)[0], settings, earlier)
+    if request.assets and not earlier:  # later versions may guess other roles
+        earlier = describe(request.assets)[0]
+    with console.quiet(True):
+        first = readers.find_files(request.data)[0]
+    columns = choose_columns(first, settings, earlier)
     console.say(columns.describe())
     rows = load_clicks(request.data, columns, settings)
     sets = {

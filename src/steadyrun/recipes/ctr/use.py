@@ -9,7 +9,7 @@ import torch
 from steadyrun import readers
 from steadyrun.recipes.bundle import open_bundle, read_manifest
 from steadyrun.recipes.ctr.clicks import load_clicks
-from steadyrun.recipes.ctr.columns import Columns, read_records
+from steadyrun.recipes.ctr.columns import Columns, open_table, read_records
 from steadyrun.recipes.ctr.models import Architecture, ClickModel
 from steadyrun.recipes.ctr.scoring import collate, evaluation
 from steadyrun.recipes.ctr.settings import Predict, Score
@@ -28,10 +28,11 @@ def predict(
     columns, model = _load(target)
     model.to(device)
     for path in paths:
-        for table, rows, records in read_records(path, columns, settings, labelled=False):
-            name = table.find(["id"])
-            if settings.id_column is not None:
-                name = table.column(settings.id_column, usual=(), flag="--id-column")
+        table = open_table(path, settings, columns.order)
+        name = table.find(["id"])
+        if settings.id_column is not None:
+            name = table.column(settings.id_column, usual=(), flag="--id-column")
+        for rows, records in read_records(table, columns, settings, labelled=False):
             batch = collate(records)
             with torch.no_grad():
                 logits = model(batch["numbers"].to(device), batch["codes"].to(device))

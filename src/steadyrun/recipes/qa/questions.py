@@ -1,17 +1,20 @@
 """Read questions from SQuAD's nested JSON, or from a table with a row for each. No torch."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from steadyrun import readers
+from steadyrun.base import console
 from steadyrun.errors import BadInput
+from steadyrun.readers.account import counted
 from steadyrun.recipes.qa.settings import Columns
 
 T = TypeVar("T")
 
+_START = re.compile(r"(\d{1,9})(?:[.,]0+)?")  # pandas writes 102.0 in a column with gaps
+_TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _NOUNS: dict[type, str] = {str: "text", list: "a list"}
 
 
@@ -42,24 +45,24 @@ class Question:
 
 
 def read_questions(
-    paths: Iterable[str], settings: Columns, *, answered: bool = True
+    paths: Sequence[str], settings: Columns, *, answered: bool = True
 ) -> list[Question]:
     """All questions in `paths`. Their answers are read only if `answered`."""
     questions: list[Question] = []
+    account = readers.Account()
+    names = settings.text_column, settings.question_column, settings.answer_column
     for path in readers.find_files(paths):
-        found = list(_read(path, settings, answered))
+        table = readers.open_table(path, settings, names)
+        if {"paragraphs", "qas"} & set(table.columns):
+            layout, found = "SQuAD's layout", list(_from_articles(table, answered))
+        else:
+            layout, found = _from_rows(table, settings, answered)
         if not found:
             raise BadInput(f"{path} holds no questions. Leave it out, or add some.")
         questions += found
+        account.add(f"{table.description}, {layout}", table.left_out)
+    console.say(account.describe(readers.label(paths), counted(len(questions), "question")))
     return questions
-
-
-def _read(path: Path, settings: Columns, answered: bool) -> Iterator[Question]:
-    names = settings.text_column, settings.question_column, settings.answer_column
-    table = readers.open_table(path, settings, names)
-    if {"paragraphs", "qas"} & set(table.columns):
-        return _from_articles(table, answered)
-    return _from_rows(table, settings, answered)
 
 
 def _from_articles(table: readers.Table, answered: bool) -> Iterator[Question]:
@@ -76,12 +79,15 @@ def _from_articles(table: readers.Table, answered: bool) -> Iterator[Question]:
                 name = _name(entry.get("id") if isinstance(entry, dict) else None, count)
                 where = f"{table.path}, question {name}"
                 text = _field(entry, "question", str, where)
-                has_answers = answered and entry.get("is_impossible") is not True
+                has_answers = answered and not _is_true(entry.get("is_impossible"), where)
                 answers = _field(entry, "answers", list, where) if has_answers else []
                 yield _question(name, where, text, passage, answers)
 
 
-def _from_rows(table: readers.Table, settings: Columns, answered: bool) -> Iterator[Question]:
+def _from_rows(
+    table: readers.Table, settings: Columns, answered: bool
+) -> tuple[str, list[Question]]:
+    """The columns in words, and the questions."""
     passage = table.column(
         settings.text_column,
         usual=("context", "passage", "paragraph", "text"),
@@ -90,28 +96,60 @@ def _from_rows(table: readers.Table, settings: Columns, answered: bool) -> Itera
     text = table.column(
         settings.question_column, usual=("question", "query"), flag="--question-column"
     )
-    answer = answered and table.column(
-        settings.answer_column, usual=("answers", "answer", "answer_text"), flag="--answer-column"
-    )
-    name, start = table.find(("id", "question_id", "qid")), table.find(("answer_start",))
+    answer = None
+    if answered:
+        usual = "answers", "answer", "answer_text", "answers.text"
+        answer = table.column(settings.answer_column, usual=usual, flag="--answer-column")
+    name = table.find(("id", "question_id", "qid"))
+    start = table.find(("answer_start", "answers.answer_start"))
+    impossible = table.find(("is_impossible", "impossible", "unanswerable"))
+    questions = []
     for count, row in enumerate(table, 1):
-        cells = row.cells
-        answers = cells[answer] if answer else None
-        if isinstance(answers, str | int | float):
-            answers = [{"text": answers, "answer_start": start and cells[start]}]
-        yield _question(
-            _name(name and cells[name], count),
-            row.where,
-            _field(cells, text, str, row.where),
-            _field(cells, passage, str, row.where),
-            answers or [],
+        cells, where = row.cells, row.where
+        context, answers = _field(cells, passage, str, where), []
+        if answer and not (impossible and _is_true(cells[impossible], where)):
+            answers = _listed(cells[answer], cells[start] if start else None, context, where)
+        asked = _field(cells, text, str, where)
+        questions.append(
+            _question(_name(name and cells[name], count), where, asked, context, answers)
         )
+    layout = f"passages in {passage!r}, questions in {text!r}"
+    if answer:
+        layout += f", answers in {answer!r}"
+    return layout + table.unused(passage, text, answer, name, start, impossible), questions
+
+
+def _listed(cell: Any, start: Any, passage: str, where: str) -> Any:
+    """The answers in a cell. In CSV a list or an object is text, but so is the answer "[3]"."""
+    if isinstance(cell, str) and cell.strip() not in passage:
+        cell = readers.nested(cell)
+        if isinstance(cell, str) and re.match(r"""\[?\{['"]""", cell):
+            raise BadInput(f"{where}: cannot read the answers {cell[:60]!r}. Save as JSON Lines.")
+    start = readers.nested(start)
+    if isinstance(start, list):
+        start = start[0] if start else None
+    if isinstance(cell, dict):
+        return cell
+    items = cell if isinstance(cell, list) else [] if cell is None else [cell]
+    return [
+        each if isinstance(each, dict) else {"text": each, "answer_start": start} for each in items
+    ]
+
+
+def _is_true(cell: Any, where: str) -> bool:
+    spelled = str(cell).strip().lower().removesuffix(".0")
+    if spelled not in (*_TRUTHS, "", "none", "nan"):
+        raise BadInput(f'{where} needs "is_impossible" as true or false. Mend it.')
+    return _TRUTHS.get(spelled, False)
 
 
 def _question(name: str, where: str, text: str, passage: str, answers: Any) -> Question:
     pairs = [(words, start) for words, start in _answers(answers, where) if words]
-    start = str(pairs[0][1]) if pairs else ""
-    claimed = int(start) if start.isdecimal() and len(start) < 10 else None
+    start = _START.fullmatch(str(pairs[0][1]).strip()) if pairs else None
+    claimed = int(start[1]) if start else None
+    # In a column of numbers with a gap, pandas writes the answer 1911 as 1911.0.
+    if pairs and (whole := _START.fullmatch(pairs[0][0])) and pairs[0][0] not in passage:
+        pairs[0] = whole[1], claimed
     return Question(name, where, text.strip(), passage, tuple(words for words, _ in pairs), claimed)
 
 
@@ -125,11 +163,13 @@ def _answers(answers: Any, where: str) -> Iterator[tuple[str, Any]]:
         record = answer if isinstance(answer, dict) else {"text": answer}
         if isinstance(text := record.get("text"), bool) or not isinstance(text, str | int | float):
             raise BadInput(f'{where} has an answer without "text". Mend or remove it.')
-        yield str(text).strip(), record.get("answer_start")
+        yield str(text).strip() if text == text else "", record.get("answer_start")
 
 
 def _field(record: Any, name: str, kind: type[T], where: str) -> T:
     value = record.get(name) if isinstance(record, Mapping) else None
+    if kind is list:
+        value = readers.nested(value)
     if not isinstance(value, kind):
         raise BadInput(f'{where} needs "{name}" as {_NOUNS[kind]}. Mend or remove it.')
     return value
