@@ -121,8 +121,7 @@ class Session:
         return failures.explaining(self.folder, self.world, no_note=BadInput)
 
     def resume(self) -> Resume:
-        menders = [hook._mend for hook in self.hooks.named.values() if hasattr(hook, "_mend")]
-        return Resume(self.folder, self.journal, self.world, menders)
+        return Resume(self.folder, self.journal, self.world, self.hooks.named.values())
 
     def begin(
         self,

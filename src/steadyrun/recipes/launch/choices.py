@@ -1,7 +1,6 @@
 """The settings of a start: what is given now, else what the run recorded, else a default."""
 
 import glob
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,12 +16,12 @@ from steadyrun.control import lock
 from steadyrun.control.changes import UNRECORDED, overlaid
 from steadyrun.control.journal import Journal
 from steadyrun.errors import BadInput, Damaged
+from steadyrun.hooks.mirror.address import holds_secret
+from steadyrun.hooks.mirror.record import mirror_of
 from steadyrun.recipes.job import Common
 from steadyrun.recipes.recipe import Recipe
 from steadyrun.restore import recovery
 from steadyrun.store.folder import Folder, read_settings
-
-_CREDENTIALS = re.compile(r"://([^/]*@|.*\?)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +88,7 @@ class Choices:
         """For settings.toml: it has no null, and must hold no secret."""
         kept = self.without("notify", *UNRECORDED).values
         record = {name: "none" if value is None else value for name, value in kept.items()}
-        if _CREDENTIALS.search(record.get("mirror", "")):
+        if holds_secret(record.get("mirror", "")):
             del record["mirror"]
         return {"recipe": self.recipe.name, **record, "data": self.data}
 
@@ -121,10 +120,10 @@ def resolve(
     folder.check_usable()
     if launcher.place().rank == 0 and not dry_run and lock.is_held(folder):
         raise lock.in_use(folder)
+    mirror = given["mirror"] if "mirror" in given else mirror_of(folder)
+    if mirror and not dry_run:  # first, as it may have the settings, or mend the journal
+        sr.Mirror(mirror).fetch(folder.path)
     choices = merge(recipe, _binding(folder, data, given), given, data)
-    if (mirror := choices.values.get("mirror")) and not dry_run:
-        sr.Mirror(mirror).fetch(folder.path)  # on an empty machine the settings are there
-        choices = merge(recipe, _binding(folder, data, given), given, data)
     for group in groups(recipe).values():
         settings.pick(group, choices.values)
     if not choices.data:
