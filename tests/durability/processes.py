@@ -10,6 +10,7 @@ from tests import toy
 from tests.support import wait_until
 
 _WARM = ["pytest", "torch._dynamo", "tensorboard.compat.proto.event_pb2", "steadyrun.run.run"]
+_WARM += ["steadyrun.hooks.mirror", "s3fs"]
 
 
 class Child:

@@ -76,11 +76,7 @@ def write(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True)
     _check_guards(path)
     partial = path.with_name(TEMPORARY + secrets.token_hex(6))
     try:
-        with _descriptor(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-            for chunk in [content] if isinstance(content, bytes) else _joined(content):
-                _write_all(fd, chunk)
-            if durable:
-                os.fsync(fd)
+        create(partial, content, durable=durable)
         partial.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -88,6 +84,23 @@ def write(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True)
         raise
     if durable:
         sync(path.parent)
+
+
+def create(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True) -> None:
+    """Write a new file under the name that it is given. A failure may leave a part of it."""
+    with _descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+        for chunk in [content] if isinstance(content, bytes) else _joined(content):
+            _write_all(fd, chunk)
+        if durable:
+            os.fsync(fd)
+
+
+@contextlib.contextmanager
+def appending(path: Path) -> Iterator[Callable[[bytes], None]]:
+    """Yield a function that adds to the file as it is now, even if its name goes to another."""
+    with _descriptor(path, os.O_WRONLY | os.O_APPEND) as fd:
+        yield lambda content: _write_all(fd, content)
+        os.fsync(fd)
 
 
 def write_at(path: Path, offset: int, content: bytes) -> int:
@@ -125,7 +138,11 @@ def make_folder(path: Path) -> None:
 def leftovers(folder: Path) -> list[Path]:
     """What `write` and `new_folder` have begun in `folder`, and not finished."""
     paths = folder.iterdir() if folder.is_dir() else ()
-    return [path for path in paths if _LEFTOVER.fullmatch(path.name)]
+    return [path for path in paths if is_leftover(path.name)]
+
+
+def is_leftover(name: str) -> bool:
+    return _LEFTOVER.fullmatch(name) is not None
 
 
 def expanded(name: str | os.PathLike[str]) -> Path:

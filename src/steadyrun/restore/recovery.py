@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from steadyrun.base import files
-from steadyrun.control.journal import Journal
+from steadyrun.control.journal import Entry, Journal
 from steadyrun.errors import Damaged
 from steadyrun.store import samples
 from steadyrun.store.catalog import CheckpointCatalog, undecided
@@ -101,9 +102,29 @@ def has_begun(folder: Folder) -> bool:
 
 def is_false_start(folder: Folder, journal: Journal | None = None) -> bool:
     """Whether the run failed before its first step, and so has nothing to lose."""
-    last = (journal or Journal(folder)).last("start", "end")
-    failed_at_once = last is not None and last.get("state") == "failed" and last["step"] == 0
-    return failed_at_once and all(name.strip("0") == "" for name in _saved_steps(folder))
+    entries = (journal or Journal(folder)).entries
+    return failed_at_once(entries) and all(name.strip("0") == "" for name in _saved_steps(folder))
+
+
+def failed_at_once(entries: list[Entry]) -> bool:
+    last = next((entry for entry in reversed(entries) if entry["kind"] in ("start", "end")), None)
+    return last is not None and last.get("state") == "failed" and last["step"] == 0
+
+
+def clear_false_start(folder: Folder) -> None:
+    target = folder.aside / "false-start"
+    shutil.rmtree(target, ignore_errors=True)
+
+    def move() -> None:
+        files.make_folder(folder.aside)
+        files.make_folder(target)
+        # The journal last: until then it says that the checkpoints are not needed.
+        for path in (folder.checkpoints, folder.metrics, folder.tensorboard, folder.journal):
+            if path.exists():
+                path.replace(target / path.name)
+            files.sync(folder.path)
+
+    files.retry_write(move, "clear a false start")
 
 
 def _saved_steps(folder: Folder) -> list[str]:

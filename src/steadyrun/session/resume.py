@@ -3,13 +3,13 @@
 import contextlib
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from steadyrun.base import console, files
 from steadyrun.control.inbox import Answer, Inbox
-from steadyrun.control.journal import Journal
+from steadyrun.control.journal import Entry, Journal
 from steadyrun.errors import BadInput, Damaged
 from steadyrun.restore import recovery
 from steadyrun.runtime.world import World
@@ -19,22 +19,34 @@ from steadyrun.store.folder import Folder, new_id, settings_condition
 _SENDING_SECONDS = 60
 
 
+@runtime_checkable
+class Backup(Protocol):
+    """A hook that keeps a second copy of the run."""
+
+    def _mend(self, folder: Folder) -> object:
+        """Fetch good copies of damaged files."""
+
+    def _take_over(self, folder: Folder) -> bool:
+        """Shut earlier trainers out, and fetch what they added. True if there was any."""
+
+
 class Resume:
-    """What a start finds in the folder. `menders` fetch good copies of damaged files."""
+    """What a start finds in the folder, with the help of those `hooks` that keep a copy."""
 
     def __init__(
         self,
         folder: Folder,
         journal: Journal,
         world: World,
-        menders: Sequence[Callable[[Folder], object]] = (),
+        hooks: Iterable[object] = (),
     ) -> None:
-        self._folder, self._journal, self._world, self._menders = folder, journal, world, menders
+        self._folder, self._journal, self._world = folder, journal, world
+        self._backups = [hook for hook in hooks if isinstance(hook, Backup)]
         # Senders' clocks may be wrong, so what was meant for the last trainer is noted by name.
         self._left_over = {command.id for command in Inbox(folder).waiting()}
-        self.read()
-        self.previous = journal.last("start")
-        self.false_start = world.on_chief(lambda: recovery.is_false_start(folder, journal))
+        self.previous: Entry | None = None
+        self.false_start = False
+        self._open()
 
     @property
     def has_begun(self) -> bool:
@@ -68,9 +80,14 @@ class Resume:
                 "another, --init-from (init_from= in a script) takes this one's weights, and "
                 "`steadyrun fork` its whole state."
             )
+        # Only now, because a start that is refused must not replace a trainer elsewhere.
+        if self._take_over():
+            self._open()
+            self.check(now, misfit, warm_start=warm_start)
+            return
         half_cleared = self._journal.last("began") and not self.found.manifest
         if changed or half_cleared or (self.false_start and warm_start):
-            self._world.on_chief(lambda: _clear(self._folder))
+            self._world.on_chief(lambda: recovery.clear_false_start(self._folder))
             self.read()
             self.previous = None
 
@@ -101,14 +118,27 @@ class Resume:
         files.retry_write(lambda: _tidy_inbox(folder, journal, self._left_over), "clear the inbox")
         files.retry_write(lambda: _remove_leftovers(folder), "clear away unfinished files")
 
+    def _open(self) -> None:
+        folder, journal = self._folder, self._journal
+        self.read()
+        self.previous = journal.last("start")
+        self.false_start = self._world.on_chief(lambda: recovery.is_false_start(folder, journal))
+
+    def _take_over(self) -> bool:
+        """Once. Returns whether the folder has changed."""
+        backups, self._backups = self._backups, []
+        if not backups:
+            return False
+        return any(self._world.on_chief(lambda: [b._take_over(self._folder) for b in backups]))
+
     def _recover(self) -> recovery.Recovery:
-        """Damaged files are fetched first, because going back would prune the mirror's copies."""
+        """Damaged files are fetched first, so that no step is trained again for nothing."""
         folder, journal, world = self._folder, self._journal, self._world
-        if self._menders:
+        if self._backups:
             with contextlib.suppress(Damaged):
                 if not (found := recovery.recover(folder, journal, world)).damage:
                     return found
-            world.on_chief(lambda: [mend(folder) for mend in self._menders])
+            world.on_chief(lambda: [backup._mend(folder) for backup in self._backups])
         return recovery.recover(folder, journal, world)
 
 
@@ -118,22 +148,6 @@ def _differences(journal: Journal, now: dict[str, Any], misfit: str | None) -> l
     if last is not previous:  # a branch may try other things, as long as its state still fits
         was = {name: was[name] for name in ("tasks", "optimizer", identity.FROZEN) if name in was}
     return identity.differences(was, now) + ([f"in the model, {misfit}"] if misfit else [])
-
-
-def _clear(folder: Folder) -> None:
-    target = folder.aside / "false-start"
-    shutil.rmtree(target, ignore_errors=True)
-
-    def move() -> None:
-        files.make_folder(folder.aside)
-        files.make_folder(target)
-        # The journal last: until then it says that the checkpoints are not needed.
-        for path in (folder.checkpoints, folder.metrics, folder.tensorboard, folder.journal):
-            if path.exists():
-                path.replace(target / path.name)
-            files.sync(folder.path)
-
-    files.retry_write(move, "clear a false start")
 
 
 def _tidy_inbox(folder: Folder, journal: Journal, left_over: set[str]) -> None:

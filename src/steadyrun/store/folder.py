@@ -187,13 +187,16 @@ def settings_condition(content: bytes) -> Literal["whole", "edited", "damaged", 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return tomllib.loads(content.decode(encoding, "surrogateescape"))
+        return parse_toml(path.read_bytes())
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}.") from None
+
+
+def parse_toml(content: bytes) -> dict[str, Any]:
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return tomllib.loads(content.decode(encoding, "surrogateescape"))
 
 
 def _parity(content: bytes) -> int:

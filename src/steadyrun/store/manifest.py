@@ -109,6 +109,11 @@ def manifest_name(kind: str, step: int) -> str:
     return f"{kind}-{step:08}.json"
 
 
+def step_of(name: str) -> int:
+    """The step in the name of a manifest or a tensor file."""
+    return int(name.removeprefix("step-").removeprefix("best-").replace(".", "-").partition("-")[0])
+
+
 def data_name(step: int, token: str, group: str, rank: int) -> str:
     return f"{step:08}-{token}-{group}{f'-rank{rank}' if rank else ''}.safetensors"
 

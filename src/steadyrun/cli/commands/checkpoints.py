@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from steadyrun.base import console
 from steadyrun.cli import flags
+from steadyrun.hooks.mirror import record, verify
 from steadyrun.restore import recovery
 from steadyrun.store.catalog import CheckpointCatalog, Listing
 from steadyrun.store.folder import Folder
@@ -13,7 +14,9 @@ from steadyrun.store.folder import Folder
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("--verify", action="store_true", help="read them all; exit 1 on damage")
+    parser.add_argument(
+        "--verify", action="store_true", help="read them all, and the mirror; exit 1 on damage"
+    )
     flags.add_json(parser)
 
 
@@ -22,10 +25,14 @@ def execute(args: argparse.Namespace) -> int:
     with contextlib.suppress(BrokenPipeError):  # the verdict is still owed
         _show(catalog.listing(), as_json=args.json)
     problems = recovery.verify(catalog) if args.verify else list(catalog.unreadable.values())
+    if url := args.verify and record.mirror_of(catalog.folder):
+        problems += verify.verify(catalog.folder, url)
     for problem in problems:
         console.warn(f"{problem}.")
     if args.verify and not problems:
-        console.say("Every checkpoint is whole.")
+        console.say(f"Every checkpoint is whole{', in the mirror too' if url else ''}.")
+    elif url:
+        console.say("The next start repairs either side from the other, where that one is whole.")
     return 1 if args.verify and problems else 0
 
 

@@ -5,6 +5,7 @@ import argparse
 import steadyrun as sr
 from steadyrun.cli import flags
 from steadyrun.cli.commands import train
+from steadyrun.hooks.mirror.record import mirror_of
 from steadyrun.recipes.launch import registry
 from steadyrun.store.folder import Folder
 
@@ -17,8 +18,8 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     run = flags.first(parser, words, "the run")
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     early.add_argument("--mirror", nargs="?")
-    if (url := early.parse_known_args(words)[0].mirror) and url != "none":
-        Folder(run).check_usable()
+    given = early.parse_known_args(words)[0].mirror
+    if (url := mirror_of(Folder(run)) if given is None else given) and url != "none":
         sr.Mirror(url).fetch(run)
     recipe = registry.of_run(run)
     train.add_flags(parser, recipe)

@@ -1,22 +1,12 @@
 import shutil
-import socket
 
-import fsspec
 import pytest
 
 import steadyrun as sr
 from steadyrun.hooks import mirror
 from tests import toy
+from tests.mirror.runs import mirrored, names
 from tests.support import assert_identical, cli, journal, rows, saved_bytes, wait_until
-
-
-def mirrored(folder, url, **options):
-    hooks = {"mirror": sr.Mirror(url), **options.pop("hooks", {})}
-    return toy.run(folder, hooks=hooks, **{"steps": 12, "save_every": 3, "keep": 1, **options})
-
-
-def names(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir())
 
 
 def test_an_empty_machine_carries_on_from_the_mirror_which_is_pruned(tmp_path):
@@ -109,25 +99,6 @@ def test_an_old_copy_of_the_folder_does_not_set_the_mirror_back(tmp_path, killed
     assert names(tmp_path / "copy") == before
 
 
-@pytest.fixture
-def bucket(spawn, monkeypatch):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    server = spawn("-m", "moto.server", "-H", "127.0.0.1", "-p", port)
-    server.until(lambda: "Running on" in server.output)
-    for name, value in {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }.items():
-        monkeypatch.setenv(name, value)
-    s3 = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
-    s3.mkdir("runs")
-    return s3
-
-
 @pytest.mark.slow
 def test_a_folder_deleted_in_mid_run_comes_back_from_s3_with_its_last_command(
     tmp_path, spawn, bucket
@@ -142,11 +113,11 @@ def test_a_folder_deleted_in_mid_run_comes_back_from_s3_with_its_last_command(
         "--steps=forever",
         "--save-every=20",
     ]
-    run = tmp_path / "run"
-    command = ["-m", "steadyrun", *train, "--run", run, "--mirror", "s3://runs/poems"]
+    (s3, name), run = bucket, tmp_path / "run"
+    command = ["-m", "steadyrun", *train, "--run", run, "--mirror", f"s3://{name}/poems"]
 
     trainer = spawn(*command)
-    trainer.until(lambda: len(bucket.glob("runs/poems/checkpoints/step-*.json")) > 1)
+    trainer.until(lambda: len(s3.glob(f"{name}/poems/checkpoints/step-*.json")) > 1)
     changed = sr.send(run, "set", lr=0.001).step
     trainer.kill_group()
     shutil.rmtree(run)
@@ -157,7 +128,7 @@ def test_a_folder_deleted_in_mid_run_comes_back_from_s3_with_its_last_command(
     last = sr.send(run, "stop").step
     assert "Fetching the run" in trainer.finish()
     assert journal(run, "start")[1]["step"] > 0
-    assert sorted(p.rpartition("/")[2] for p in bucket.ls("runs/poems/checkpoints")) == names(run)
+    assert sorted(p.rpartition("/")[2] for p in s3.ls(f"{name}/poems/checkpoints")) == names(run)
 
     same = ["--config", run / "settings.toml", "--run", tmp_path / "whole"]
     cli(*train, *same, f"--steps={changed}", "--mirror=")
