@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-WITHOUT_TEXT = ("train_step", "sampling", "save_stall", "overhead", "ddp")
+WITHOUT_TEXT = ("train_step", "sampling", "save_stall", "overhead", "loop_overhead", "ddp")
 WITH_TEXT = ("time_to_loss", "tokenising", "growth")
 
 

@@ -152,3 +152,18 @@ def test_fake_tensors_and_dispatch_mode():
         with Watch():
             assert huge.neg().untyped_storage().nbytes() == 4 << 50
     assert seen == [torch.ops.aten.neg.default]
+
+
+def test_index_batches():
+    batches = iter(torch.utils.data.DataLoader(range(6), 2))
+    assert next(private.index_batches(batches)) == [0, 1]
+    assert next(batches).tolist() == [2, 3]
+    assert private.index_batches(iter([1])) is None
+
+
+def test_has_workers():
+    loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+    assert not private.has_workers(loader)
+    batches = iter(loader)
+    assert private.has_workers(loader)
+    private.stop_workers(batches)

@@ -29,6 +29,7 @@ COMMANDS = {
     "checkpoints": "list or verify a run's checkpoints",
     "fork": "branch a run at a checkpoint",
     "replay": "train a run again from its journal, and compare",
+    "check": "prove that a script resumes exactly",
     "encode": "tokenise text ahead of time",
 }
 

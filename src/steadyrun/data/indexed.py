@@ -207,7 +207,7 @@ class _Pool:
 
         self.expected = first
         before = set(multiprocessing.active_children())
-        with _deaf_children(), warnings.catch_warnings():
+        with deaf_children(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             loader = DataLoader(
                 examples,
@@ -234,7 +234,7 @@ class _Pool:
 
 
 @contextlib.contextmanager
-def _deaf_children() -> Iterator[None]:
+def deaf_children() -> Iterator[None]:
     """Workers inherit blocked signals, so one sent to the whole group lets the step finish."""
     blocked = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP}
     if multiprocessing.get_start_method() != "fork":

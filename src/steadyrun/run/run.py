@@ -17,6 +17,7 @@ from steadyrun.config import Config
 from steadyrun.control.commands import Command, check_signature
 from steadyrun.control.signals import Signals
 from steadyrun.errors import BadInput, Error, Interrupted
+from steadyrun.proof import trial
 from steadyrun.restore.warm_start import WarmStart
 from steadyrun.run import replay
 from steadyrun.run.setup import Setup
@@ -85,7 +86,7 @@ class Run:
             compiler = torch_private.compiler_of(model)
             model, config = inner, replace(config, compile=True)
         self._setup = Setup(
-            folder=Folder(folder),
+            folder=Folder(trial.folder_for(folder)),
             model=model,
             optimizer=optimizer,
             tasks=dict(named),

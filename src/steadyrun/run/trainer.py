@@ -12,6 +12,7 @@ from steadyrun.config import Config
 from steadyrun.control.signals import Signals
 from steadyrun.data.batches import to_device
 from steadyrun.errors import BadInput
+from steadyrun.proof.of_run import RunWatch
 from steadyrun.restore import warm_start, weights
 from steadyrun.run import history, record
 from steadyrun.run.setup import Setup
@@ -22,6 +23,7 @@ from steadyrun.session import identity
 from steadyrun.session.checkpointer import Ending
 from steadyrun.session.logger import RESERVED
 from steadyrun.session.session import Session
+from steadyrun.session.stateful import as_given
 from steadyrun.shares import Adaptive
 from steadyrun.step import own_scheduler
 from steadyrun.step.evaluator import DEFAULT_BATCH_SIZE
@@ -81,6 +83,14 @@ class Trainer:
             stopping=session.stopping,
             wait_for_copy=session.writer.wait_for_copy,
             batched=lambda: any(source.batched for source in self.feed.sources.values()),
+        )
+        self._unsaved = RunWatch(
+            setup.model,
+            setup.tasks,
+            setup.hooks,
+            lambda: self.module.optimizers.named,
+            {name: as_given(thing) for name, thing in setup.state.items()},
+            setup.about.unsaved,
         )
         session.actions.built_in |= {"eval": self.validator.report, "rewind": self._rewind}
 
@@ -212,6 +222,7 @@ class Trainer:
             session.hooks.trouble(f"Step {work.step}{skipped}: {cause} ({loss:.4g}).{remedy}")
         shown = None if skip else loss
         session.hooks.emit(events.Step(work.step, work.task, shown, outcome.lr, values))
+        self._unsaved.stepped(work.step)
         session.logger.display.stepped(last=work.step == state.plan.total)
         return f"{cause}, again and again" if lasting else None
 

@@ -30,6 +30,11 @@ def stateful(name: str, thing: Any) -> Any:
     )
 
 
+def as_given(thing: Any) -> Any:
+    """The inverse of `stateful`."""
+    return thing.thing if isinstance(thing, Holder) else thing
+
+
 class Holder:
     """The script keeps its own reference to `thing`, so a restore changes that very object."""
 

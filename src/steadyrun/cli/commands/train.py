@@ -6,6 +6,7 @@ from dataclasses import asdict
 from steadyrun.base import heartbeat, launcher
 from steadyrun.cli import flags, supervisor, train_flags
 from steadyrun.cli.process import keep_freed_memory
+from steadyrun.proof import trial
 from steadyrun.recipes.launch import choices, registry
 from steadyrun.recipes.recipe import Recipe
 from steadyrun.store.folder import Folder
@@ -39,7 +40,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace, since: float) -> int:
-    folder, given = Folder(args.run), train_flags.given(args, args.recipe)
+    folder, given = Folder(trial.folder_for(args.run)), train_flags.given(args, args.recipe)
     chosen = choices.resolve(args.recipe, folder, args.data, given, dry_run=args.dry_run)
     if not args.dry_run and wants_supervisor(chosen.launch):
         return supervisor.supervise(args.words, chosen.launch, since)
