@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from steadyrun.base import intervals
 from steadyrun.control import changes
 from steadyrun.control.commands import Command
 from steadyrun.errors import BadInput, unknown
@@ -59,5 +60,7 @@ class LoopActions(Actions):
 
 def check_intervals(values: Mapping[str, Any]) -> None:
     for name in SETTINGS:
-        if "epoch" in str(values.get(name)):
-            raise BadInput(f"A Loop counts no epochs. Give {name} in steps, or as a time.")
+        if (intervals.epochs(values.get(name)) or 0) % 1:
+            raise BadInput(
+                f"A Loop counts whole epochs. Give {name} in those, in steps or as a time."
+            )

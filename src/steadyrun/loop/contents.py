@@ -79,6 +79,10 @@ class Contents:
         """Every tensor that may have a gradient, under one name."""
         return dict({id(tensor): (name, tensor) for name, tensor in self._tensors()}.values())
 
+    def saved(self) -> list[Any]:
+        hooks = filter(has_state, self._hooks.values())
+        return [*self.named.values(), *self.optimizers.values(), *hooks, self.variables]
+
     def non_finite(self) -> set[int]:
         tensors = [tensor.detach() for tensor in self.trained().values()]
         return {

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from steadyrun import events
-from steadyrun.base import console, files
+from steadyrun.base import console, files, intervals
 from steadyrun.base.finite import finite
 from steadyrun.config import Config
 from steadyrun.control import lock
@@ -113,6 +113,9 @@ class Driver:
                 keep_generators=True,
             )
             session.state.plan = Plan(self._given, {"train": 1.0}, None, None, own_scheduler=True)
+            world.check_one_run(str(self.folder.path))
+            if session.trial:
+                session.trial.more_may_follow = True
             stack.enter_context(session.locked())
             with session.starting(), console.quiet(self._finished):
                 self._begin()
@@ -160,6 +163,23 @@ class Driver:
     def foresee(self) -> None:
         state = self._session.state
         state.plan = replace(state.plan, total=self.place.total(self.step))
+        if self._session.trial:
+            self._session.trial.has_epochs |= len(self.place.levels) > 2
+
+    def end_epoch(self) -> None:
+        """An epoch is a turn of an outermost loop that holds another."""
+        session, config = self._session, self.config
+        progress = session.state.progress
+        progress.epochs_before, progress.epochs = progress.epochs, progress.epochs + 1
+        in_epochs = [i for i in (config.save_every, config.keep_every) if intervals.epochs(i)]
+        if any(map(self.is_due, in_epochs)):
+            self.pending = True
+        if intervals.epochs(config.log_every) and self.is_due(config.log_every):
+            session.logger.add({})
+        session.hooks.emit(events.Epoch(self.step, int(progress.epochs)))
+
+    def is_due(self, interval: intervals.Interval) -> bool:
+        return self._session.state.is_due(interval)
 
     def log(self, values: Mapping[str, Any]) -> None:
         if not rows.take(values, self._values):

@@ -15,7 +15,9 @@ from steadyrun.loop import frames
 from steadyrun.loop.actions import SETTINGS, check_intervals
 from steadyrun.loop.contents import Contents
 from steadyrun.loop.driver import Driver
+from steadyrun.loop.lookout import Lookout
 from steadyrun.loop.nest import Nest
+from steadyrun.proof import trial
 from steadyrun.session.identity import About
 from steadyrun.store.folder import Folder, Location
 
@@ -62,8 +64,9 @@ class Loop:
         )
         check_intervals(vars(config))
         self._contents = Contents(state, hooks)
-        self._driver = Driver(Folder(folder), config, self._contents, hooks, about or About(), self)
-        self._nest = Nest(self._driver, self._contents)
+        about, home = about or About(), Folder(trial.folder_for(folder))
+        self._driver = Driver(home, config, self._contents, hooks, about, self)
+        self._nest = Nest(self._driver, self._contents, Lookout(self._contents, about.unsaved))
         self._warned = False
 
     def over(self, iterable: Iterable[T]) -> Iterable[T]:
@@ -108,6 +111,9 @@ class Loop:
     def agree(self, flag: bool) -> bool:
         """True on every rank if `flag` is true on any. Every rank must call it."""
         return self._driver.world.any(flag)
+
+    def _is_due(self, interval: Interval) -> bool:
+        return self._driver.is_due(interval)
 
     def _wrap(self, iterable: Iterable[Any], start: int | None) -> "_Wrapped[Any]":
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):

@@ -15,14 +15,15 @@ from steadyrun.errors import BadInput, Diverged, Error
 from steadyrun.loop import frames, reading
 from steadyrun.loop.contents import Contents, Mark
 from steadyrun.loop.driver import Driver
+from steadyrun.loop.lookout import Lookout
 from steadyrun.loop.place import Level, Place
 
 _END = object()
 
 
 class Nest:
-    def __init__(self, driver: Driver, contents: Contents) -> None:
-        self._driver, self._contents = driver, contents
+    def __init__(self, driver: Driver, contents: Contents, lookout: Lookout) -> None:
+        self._driver, self._contents, self._lookout = driver, contents, lookout
         self._root = Level()
         self._sites: dict[frames.Site, int] = {}  # the first outermost loop that began at each
         self._is_repeat = self._unfinished = False  # of the latest outermost loop
@@ -42,8 +43,12 @@ class Nest:
             if level is None:
                 return
             levels, iterator = driver.place.levels, self._open(level, iterable)
+            watch = self._lookout.watch()
             while True:
                 if self._saved is None:
+                    if watch.turns == watch.due:
+                        self._lookout.look(watch, driver.step, iterable)
+                    watch.turns += 1
                     # After the last turn it waits for the next loop: a resume with no turn left to
                     # make would find the names that the body sets undefined.
                     if driver.pending and level.turns != level.length:
@@ -233,6 +238,8 @@ class Nest:
         del levels[levels.index(level) + 1 :]  # left while the script still held its iterator
         level.turns, level.loops, level.exits = level.turns + 1, 0, {}
         self._driver.settle()
+        if level is levels[1]:
+            self._driver.end_epoch()
 
     def _exhausted(self, level: Level) -> None:
         driver = self._driver

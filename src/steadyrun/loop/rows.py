@@ -58,6 +58,7 @@ class Rows:
         ):
             self._want()  # only now is it known that the first step logged something rare
         steps, progress.step = step - progress.step, step
+        progress.epochs_before = progress.epochs
         numbers, now = self._numbers(values), time.perf_counter()
         row = {"step": step, **({} if lr is None else {"lr": lr}), **numbers}
         session.logger.record(row, now - self._since, steps=steps)

@@ -1,5 +1,6 @@
 """Hold the steps that a resume makes again against what the killed start had logged of them."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,17 +15,17 @@ Losses = dict[int, dict[str, Any]]  # by step
 _NOT_EVIDENCE = re.compile(r"^(step|lr)$|time|sec|elapsed|speed|mem|_per_s|(^|_)(ms|dt|[sf]ps)$")
 
 
+def evidence(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The losses of a row. If it has none, all that does not seem to come from the clock."""
+    names = [name for name in row if not _NOT_EVIDENCE.search(name.lower())]
+    losses = [name for name in names if "loss" in name.lower() and row[name] is not None]
+    return {name: row[name] for name in losses or names}
+
+
 def losses_after(folder: Folder, step: int) -> Losses:
-    """The losses logged after `step`. Of a row that has none, all that is not from the clock."""
-    found: Losses = {}
-    for _, _, row in metrics.backwards(folder.metrics):
-        if row and row["step"] <= step:
-            break
-        if row:
-            names = [name for name in row if not _NOT_EVIDENCE.search(name.lower())]
-            names = [name for name in names if "loss" in name.lower()] or names
-            found |= {row["step"]: {name: row[name] for name in names}} if names else {}
-    return found
+    rows = filter(None, (row for _, _, row in metrics.backwards(folder.metrics)))
+    later = itertools.takewhile(lambda row: row["step"] > step, rows)
+    return {row["step"]: evidence(row) for row in later}
 
 
 class Verifier:

@@ -18,6 +18,7 @@ from steadyrun.control.signals import Signals
 from steadyrun.control.status import State, Status, publish
 from steadyrun.control.watcher import Watcher, stacks
 from steadyrun.errors import BadInput, Damaged
+from steadyrun.proof import trial
 from steadyrun.proof.verifier import Verifier, losses_after
 from steadyrun.restore import recovery
 from steadyrun.runtime.world import World
@@ -64,6 +65,11 @@ class Session:
     ) -> None:
         self.folder, self.world, self._details = folder, world, details
         self._contents, self._signals, self._handle = contents, signals, handle
+        self.trial = None
+        if orders := trial.orders():
+            self.trial = trial.Trial(orders, folder.path, scores=bool(sets))
+            hooks = {k: hook for k, hook in hooks.items() if getattr(hook, "inherited", True)}
+            hooks = {**hooks, "steadyrun check": self.trial}
         self._token, self._ids = world.gather(new_id())[0], 0
         self._time_limit = TimeLimit(config.max_time, since)
         self.state = state = TrainState(config)
@@ -190,6 +196,8 @@ class Session:
         if self._signals.stop == signal.SIGINT and self.state.config.debug == "interrupt":
             self._signals.clear()
             self.debug()
+        if self.trial:
+            timers = (*timers, *self._follow(self.trial))
         if self.checkpointer.timer_due:
             timers = ("save", *timers)
         self.steering.listen(timers, out_of_time=self._out_of_time())
@@ -206,7 +214,7 @@ class Session:
     def end(self, ending: Ending) -> None:
         folder, step, best = self.folder, self.state.step, self.state.best
         self.verifier.compare(self.state.progress.row, last=True)
-        if self.world.is_chief and ending == "finished":
+        if self.world.is_chief and ending == "finished" and not self.trial:
             files.retry_write(lambda: plot.save(folder), "save the plot")
         message = ""
         if ending == "finished" and best.out_of_patience(self.state.config):
@@ -224,6 +232,9 @@ class Session:
         if best.step is not None:
             summary += f" Best {best.metric}: {best.score:.5g}, at step {best.step}."
         console.say(f"{summary} {saved}")
+        if self.trial:
+            self.world.gather(None)
+            self.trial.end(step, ending)
 
     def new_id(self) -> str:
         """An id for a journal entry that every rank makes."""
@@ -256,6 +267,18 @@ class Session:
             message=f"waiting for the disk: {failure.strerror}" if failure else "",
         )
         return replace(current, **self._details())
+
+    def _follow(self, orders: trial.Trial) -> list[str]:
+        """Do as `steadyrun check` has asked. Returns the commands that it wants."""
+        step = self.state.step
+        orders.has_epochs |= self.state.plan.epoch is not None
+        if orders.is_killed_at(step):
+            self.checkpointer.wait()
+            orders.kill(step)
+        if orders.saves_at(step):
+            self.checkpointer.request()
+        self.steering.stopped |= orders.stops_at(step, self.world.any)
+        return ["eval"] if orders.scores_at(step) else []
 
     def _made_last_start(self) -> bool:
         with contextlib.suppress(Damaged):
