@@ -83,6 +83,10 @@ def test_a_name_can_be_excused(tmp_path, capsys, front, pattern):
 
 
 FORGETFUL = {
+    "gains": {
+        "first": "values = [model(x).item() for x in torch.ones(6, 2)]\ngains = np.array(values)",
+        "body": "train(gains[i])",
+    },
     "n": {
         "before": "n = 0",
         "body": "n += 1\nfor g in optimizer.param_groups: g['lr'] = 1 / n\ntrain()",
@@ -132,9 +136,10 @@ def test_what_a_loop_carries_from_turn_to_turn_is_named(tmp_path, capsys, name):
 
 
 CORRECT = {
+    "a score ahead of the epoch": {"first": "score = model(torch.ones(2))\nprint(score)"},
     "a printed sum": {
         "first": "total, seen = 0.0, 0",
-        "body": "total += train().item() * len(x)\nseen += len(x)\nif i % 2:\n  print(total / seen)",
+        "body": "total += train().item() * len(x)\nseen += len(x)\nif i: print(total / seen)",
         "after": "mean = total / seen\nprint(f'{math.exp(-mean):.2f}')\nloop.log(mean=mean)",
     },
     "a history": {

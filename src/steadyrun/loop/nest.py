@@ -5,6 +5,7 @@ whose first lines run again with the generators that they had, and restores the 
 the loop in which it was saved.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,12 +38,12 @@ class Nest:
     def turns(self, iterable: Any, start: int | None) -> Iterator[Any]:
         """The items of `iterable`, numbered from `start` unless that is None."""
         driver = self._driver
-        depth, level = len(driver.place.levels), None
+        depth, level, cleanup = len(driver.place.levels), None, contextlib.ExitStack()
         try:
             level = self._enter_outermost(iterable) if depth == 1 else self._enter(iterable)
             if level is None:
                 return
-            levels, iterator = driver.place.levels, self._open(level, iterable)
+            levels, iterator = driver.place.levels, self._open(level, iterable, cleanup)
             watch = self._lookout.watch()
             while True:
                 if self._saved is None:
@@ -72,6 +73,8 @@ class Nest:
         except BaseException as error:
             self._leave_by(error, depth)
             raise
+        finally:
+            cleanup.close()
 
     def _enter(self, iterable: Any) -> Level | None:
         """None for a loop that had ended before the checkpoint."""
@@ -189,7 +192,7 @@ class Nest:
         if mark:
             self._go_to(mark)
 
-    def _open(self, level: Level, iterable: Any) -> Iterator[Any]:
+    def _open(self, level: Level, iterable: Any, cleanup: contextlib.ExitStack) -> Iterator[Any]:
         place, parts = self._driver.place, reading.stateful_parts(iterable, self._contents.named)
         key = len(place.levels), level.number
         if self._saved is None or level.opening is None:
@@ -203,7 +206,7 @@ class Nest:
             reading.set_states(parts, level.opening["parts"])
             self._go_to(level.opening)
         self._to_warm.discard(key)
-        iterator: Iterator[Any] = iter(iterable)
+        iterator = reading.iterate(iterable, cleanup)
         if reading.keeps_workers(iterable) and key not in place.warm:
             place.warm.append(key)
             if reading.draws_at_random(iterable):

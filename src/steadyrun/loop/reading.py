@@ -1,6 +1,9 @@
 """Bring a new iterator to where an earlier start had left it."""
 
+import atexit
+import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from steadyrun.base import console
+from steadyrun.data.indexed import deaf_children
 from steadyrun.errors import BadInput
 from steadyrun.loop.contents import load_state, pack_state
 from steadyrun.proof.digests import digest
@@ -48,6 +52,19 @@ def in_place(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[object
         for name, part in parts.items()
         if name in saved and digest(pack_state(part)) == digest(saved[name])
     )
+
+
+def iterate(iterable: Any, cleanup: contextlib.ExitStack) -> Iterator[Any]:
+    """`iter(iterable)`. A signal to the whole process group must not end a loader's workers."""
+    if not isinstance(iterable, DataLoader) or not iterable.num_workers or keeps_workers(iterable):
+        return iter(iterable)
+    with deaf_children():
+        iterator = iter(iterable)
+    # Python's own way to end them at exit is a signal, and it would wait for ever.
+    stop = functools.partial(torch_private.stop_workers, iterator)
+    cleanup.callback(atexit.unregister, atexit.register(stop))
+    cleanup.callback(stop)
+    return iterator
 
 
 def skip(iterable: Iterable[Any], iterator: Iterator[Any], count: int) -> None:

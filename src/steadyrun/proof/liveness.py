@@ -25,6 +25,8 @@ _PURE = re.compile(
     r"(item|detach|cpu|numpy|tolist|mean|average|median|std|exp|sqrt|log|time|perf_counter|join"
     r"|stack|cat|tensor|array|size|eq|argmax|compute|items|values|get|sum|min|max|float|format)"
 )
+_WRAPPED = re.compile(r"\.(over|enumerate)\(")
+_DESCRIBES = re.compile(r"(named_)?(parameters|modules|children|buffers)|train|eval|to|init_.*")
 _NOTHING: Names = frozenset()
 
 
@@ -65,6 +67,25 @@ def preset_in(loop: ast.For) -> Names:
                 own = (n for n in ast.walk(statement) if getattr(n, "attr", "") == target.attr)
                 found |= {target.attr} if len(list(own)) == 1 else set()
     return frozenset(found)
+
+
+def computed_with(
+    scope: Scope, loop: ast.For, models: Set[str], through: Callable[[str], Set[str]]
+) -> Names:
+    """The names that the wrapped loop around `loop` computes with `models` on its way there."""
+    loops = (node for node in ast.walk(scope) if isinstance(node, ast.For) and node is not loop)
+    around = [n for n in loops if loop in ast.walk(n) and _WRAPPED.search(ast.unparse(n.iter))]
+    nodes = (node for outer in around[:1] for node in ast.walk(outer))
+    earlier = [n for n in nodes if isinstance(n, ast.Assign | ast.Expr) and n.lineno < loop.lineno]
+    found: set[str] = set()
+    for node in sorted(earlier, key=lambda node: node.lineno):
+        calls = (n for n in ast.walk(node.value) if isinstance(n, ast.Call))
+        called = {name for call in calls for name in _runs(call)}
+        read = {name.id for name in _names(node.value, ast.Load)}
+        if read & found or called.union(*map(through, called)) & models:
+            targets = node.targets if isinstance(node, ast.Assign) else [_added_to(node.value)]
+            found |= _stored(filter(None, targets)) | {_base(t) or "" for t in targets if t}
+    return frozenset(found - {""})
 
 
 class Flow:
@@ -207,6 +228,14 @@ def _base(node: ast.expr) -> str | None:
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else None
+
+
+def _runs(call: ast.Call) -> set[str]:
+    """The objects that a call may put to work: its own, and those that it is handed."""
+    if isinstance(call.func, ast.Attribute) and _DESCRIBES.fullmatch(call.func.attr):
+        return set()
+    given = (node.id for node in call.args if isinstance(node, ast.Name))
+    return {_base(call.func) or "", *given}
 
 
 def _added_to(node: ast.expr) -> ast.expr | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from steadyrun.base import console, launcher
@@ -120,7 +121,15 @@ def roots_of_frame(frame: FrameType, iterable: object, saved: Iterable[Any]) -> 
     assigned = liveness.assigned_in(loop)
     # What the loop neither mentions nor reaches through a function, it cannot change.
     touched = mentioned.union(*map(through, mentioned))
-    roots = {name: values[name] for name in sorted(live & touched | kept - assigned)}
+    roots: dict[str, Any] = {
+        name: values[name] for name in sorted(live & touched | kept - assigned)
+    }
+    # A resume would compute these again with a later model. An iterator always counts as changed.
+    models = {k for k, v in values.items() if isinstance(v, nn.Module) and id(v) in ids}
+    trained = {k for k in models if any(p.requires_grad for p in values[k].parameters())}
+    needed = (live & touched) | {n.id for n in ast.walk(loop.iter) if isinstance(n, ast.Name)}
+    for name in liveness.computed_with(scope, loop, trained, through) & needed & values.keys():
+        roots |= {} if id(values[name]) in ids else {name: iter([])}
     if isinstance(iterable, DataLoader):
         loader = next((f"{name}." for name in sorted(mentioned) if values[name] is iterable), "")
         roots |= data_root(f"{loader}dataset", iterable)
