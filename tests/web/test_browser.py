@@ -166,3 +166,5 @@ def test_a_chat_sample_is_shown_as_question_answer_and_wanted_answer(page, tmp_p
         expect(page.locator(".sample > *")).to_have_text(
             ["Question", MARKUP, "Answer", "Quito", "Wanted", "Lima"]
         )
+        write_sample(folder, 2, "Yes", question="Sure?", wanted="")
+        expect(page.locator(".sample > *")).to_have_text(["Question", "Sure?", "Answer", "Yes"])

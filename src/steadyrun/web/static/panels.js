@@ -199,7 +199,7 @@ function sampleParts({ prompt, question, text, wanted, copied }) {
           { class: "sample", tabindex: 0 },
           turn("Question", question),
           turn("Answer", text),
-          turn("Wanted", wanted),
+          turn("Wanted", wanted || null), // a question that was sent has none
         )
       : html("p", { class: "text sample", tabindex: 0 }, html("b", {}, prompt), String(text)),
     copied?.tokens > 0 &&
