@@ -73,6 +73,7 @@ def read_weights(folder: Folder, manifest: Manifest, *, averaged: bool) -> dict[
     reader.verify({file for stored in wanted for file in stored.files})
 
     def read(name: str) -> Any:
+        reader.let_go()
         return None if manifest.tensors[name].external else read_merged(reader, name).clone()
 
     state = tree.join(manifest.state["model"], read)
@@ -105,6 +106,7 @@ def load_into(
     if difference := differences(model, manifest):
         raise BadInput(f"The model does not fit the weights in {folder}: {difference}.")
     check_external(model, manifest, folder)
+    deferred.adopt(model, state)
     model.load_state_dict(state, strict=False)
 
 

@@ -150,6 +150,12 @@ class TrainModule:
         same_replicas = self.parallel.own_weights and len(state["replicas"]) == world.size - 1
         mine = state["replicas"][world.rank - 1] if same_replicas and world.rank else state
         sharded = self._sharded()
+        # These are filled one at a time, so that memory never holds a second copy of them all.
+        in_place = {
+            f"model/{name}": p
+            for name, p in model.named_parameters(remove_duplicate=False)
+            if local(p) is not p or (model in CONSTANT_WHERE_FROZEN and not p.requires_grad)
+        }
 
         def read(name: str) -> Any:
             stored = reader.manifest.tensors[name]
@@ -159,6 +165,11 @@ class TrainModule:
             like = like if like is not None and tuple(like.shape) == stored.shape else None
             rows = None if like is None else local_rows(like)
             tensor = reader.read(name, rows) if same_replicas else read_merged(reader, name, rows)
+            if name in in_place or like is not None:
+                reader.let_go()
+            if name in in_place:
+                local(in_place[name]).detach().copy_(tensor)
+                return None
             if like is not None:
                 return as_shard(tensor, like)
             return tensor if group_of(name) == "model" else tensor.clone()  # a model copies it

@@ -60,6 +60,10 @@ class Reader:
         tensor: torch.Tensor = safe_open(self._path / file, framework="pt").get_tensor(key)
         return tensor
 
+    def let_go(self) -> None:
+        """The pages that were read so far count as memory in use until their file is closed."""
+        self._open.clear()
+
     def _get(self, file: str, key: str) -> torch.Tensor:
         if file not in self._open:
             self._open[file] = safe_open(self._path / file, framework="pt")
