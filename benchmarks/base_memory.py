@@ -1,7 +1,7 @@
 """Peak resident memory of the command on random Llamas in bf16, per further parameter.
 
 Two models differ only in their number of layers, so the difference leaves out Python, the
-libraries and the tables. Each is trained for two steps of 64 tokens, resumed, and sampled from.
+libraries and the tables. Each is trained for two steps, resumed, and sampled from.
 Needs Linux, and 5 GB of disk at the usual size.
 """
 
@@ -53,6 +53,7 @@ def write_llama(folder: Path, layers: int, width: int) -> int:
     config.save_pretrained(folder)
     with torch.device("meta"):
         shapes = transformers.LlamaForCausalLM(config).state_dict()
+    torch.manual_seed(0)
     noise = (0.02 * torch.randn(max(t.numel() for t in shapes.values()) + len(shapes))).bfloat16()
     tensors = {
         name: noise[start : start + t.numel()].view(t.shape) + (t.dim() == 1)
@@ -84,17 +85,19 @@ def peaks(words: list[object], stage: str = "all", ranks: int = 1) -> list[int]:
     ]
 
 
-def measure(model: Path, text: Path, case: str) -> dict[str, int]:
+def measure(model: Path, text: Path, case: str, args: argparse.Namespace) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as run:
-        train = ["train", "lm", text, "--run", run, "--model", model, "--quiet", "--context", 64]
+        train = ["train", "lm", text, "--run", run, "--model", model, "--quiet"]
+        train += ["--context", args.context]
         train += ["--val-fraction", 0, "--sample-every", "never", "--log-every", 1]
         if case == "fsdp":
             train += ["--lora", 8, "--base-dtype", "fp32", "--batch-size", 2, "--steps", 1]
             return {"load": max(peaks([*train, "--parallel", "fsdp"], "loading", ranks=2))}
         train += ["--lora", 8, "--base-dtype", case, "--batch-size", 1, "--save-every", 1]
         found = {"train": peaks([*train, "--steps", 2])[0]}
-        found["resume"] = peaks([*train, "--steps", 3])[0]
-        found["generate"] = peaks(["generate", run, "--tokens", 2, "--base-dtype", case])[0]
+        if not args.train_only:
+            found["resume"] = peaks([*train, "--steps", 3])[0]
+            found["generate"] = peaks(["generate", run, "--tokens", 2, "--base-dtype", case])[0]
         rows = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
         print(f"{case}, {model.name}: losses {[row['loss'] for row in rows]}", file=sys.stderr)
         return found
@@ -105,6 +108,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["auto", "nf4", "fp32", "fsdp"])
     parser.add_argument("--layers", type=int, nargs=2, default=[10, 20])
     parser.add_argument("--width", type=int, default=2048)
+    parser.add_argument("--context", type=int, default=64, help="tokens in a step")
+    parser.add_argument("--train-only", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         (text := Path(name, "text.txt")).write_text(string.printable * 50)
@@ -115,7 +120,7 @@ def main() -> None:
         print(f"| base | work | {few:,} parameters | {many:,} | bytes per further parameter |")
         print("| --- | --- | --- | --- | --- |")
         for case in args.cases:
-            small, large = (measure(model, text, case) for model in models)
+            small, large = (measure(model, text, case, args) for model in models)
             for work in small:
                 sizes = f"{small[work] / 1e9:.2f} GB | {large[work] / 1e9:.2f} GB"
                 further = (large[work] - small[work]) / (many - few)

@@ -1,7 +1,8 @@
 """Two ranks of steadyrun beside a hand-written DistributedDataParallel loop, both under torchrun.
 
 Both train the same small transformer on the CPU with fused AdamW, clipping and one thread a rank,
-and save nothing on the way. The first steps are not timed.
+and save nothing on the way. The first steps are not timed. `--parallel ordered` is timed beside
+ddp, with one micro-batch a rank, and with the eight in all that it makes by default.
 """
 
 import argparse
@@ -47,15 +48,19 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), RATE, fused=True)
 
 
-def steadyrun(model, data, args: argparse.Namespace, tick: Callable[[], None]) -> None:
+def steadyrun(
+    model, data, args: argparse.Namespace, tick: Callable[[], None], parallel="ddp", parts=None
+) -> None:
     import steadyrun as sr
 
+    micro = args.batch_size // (parts or args.ranks)
+    settings = {"batch_size": args.batch_size, "micro_batch_size": micro, "parallel": parallel}
     sr.Run(
         args.folder,
         model,
         optimizer=adamw,
         tasks=sr.Task(data, loss),
-        config=sr.Config(epochs=1, batch_size=args.batch_size, clip=1.0, device="cpu"),
+        config=sr.Config(epochs=1, clip=1.0, device="cpu", **settings),
         hooks={"clock": sr.every(1, lambda run, event: tick())},
     ).fit()
 
@@ -76,7 +81,12 @@ def by_hand(model, data, args: argparse.Namespace, tick: Callable[[], None]) -> 
     torch.distributed.destroy_process_group()
 
 
-CONTENDERS = {"steadyrun": steadyrun, "hand-written DDP": by_hand}
+CONTENDERS = {
+    "steadyrun": steadyrun,
+    "hand-written DDP": by_hand,
+    "ordered": functools.partial(steadyrun, parallel="ordered"),
+    "ordered in 8 parts": functools.partial(steadyrun, parallel="ordered", parts=8),
+}
 
 
 def time_contender(args: argparse.Namespace) -> None:
@@ -117,11 +127,10 @@ def main() -> None:
     results = pairs.compare(launchers, args.rounds)
     work = f"{args.ranks} ranks, {args.layers} layers of {args.width}"
     print(pairs.HEADER)
-    print(
-        results.row(
-            f"{work}, {args.batch_size}×{args.context}", "speed", *CONTENDERS, unit="tokens/s"
-        )
-    )
+    work += f", {args.batch_size}×{args.context}"
+    print(results.row(work, "speed", "steadyrun", "hand-written DDP", unit="tokens/s"))
+    for name in ("ordered", "ordered in 8 parts"):
+        print(results.row(f"{name}, beside ddp", "speed", name, "steadyrun", unit="tokens/s"))
 
 
 if __name__ == "__main__":

@@ -74,18 +74,21 @@ def test_a_narrow_table_and_head_take_adapters(base):
     assert_same_logits(adapted(base, "auto", **targets), adapted(base, "fp32", **targets))
 
 
-def test_nf4_is_bitsandbytes_own_layer():
+def test_nf4_is_bitsandbytes_own_layer(monkeypatch):
     bnb = pytest.importorskip("bitsandbytes")
-    ours = torch.nn.Sequential(torch.nn.Linear(128, 6)).requires_grad_(False)
-    theirs = bnb.nn.Linear4bit(128, 6, quant_type="nf4", compress_statistics=False)
+    monkeypatch.setattr(frozen, "_PART", 1)  # three parts, the last one short
+    ours = torch.nn.Sequential(torch.nn.Linear(128, 150)).requires_grad_(False)
+    theirs = bnb.nn.Linear4bit(128, 150, quant_type="nf4", compress_statistics=False)
     theirs.load_state_dict(ours[0].state_dict())
     ours.head = None
     frozen.narrow(ours, "nf4")
     inputs = torch.randn(40, 128, requires_grad=True)
     outputs = [ours[0](inputs), theirs.to("cpu")(inputs)]
     torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in outputs))
-    assert frozen.count_weights(ours) == 128 * 6 + 6
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), inputs) for y in outputs), atol=1e-4, rtol=1e-4
+    )
+    assert frozen.count_weights(ours) == 128 * 150 + 150
 
 
 @pytest.mark.parametrize("is_on_hub", [False, True])

@@ -6,6 +6,7 @@ The 4-bit numbers are bitsandbytes' NF4, as in QLoRA (Dettmers et al. 2023).
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,8 +20,8 @@ from steadyrun.runtime.torch_private import local
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _BLOCK = 64  # 4-bit weights that share one scale
-_FEW_ROWS = 16  # of input; their product is so quick that the widening must stay in the cache
-_CACHED_WEIGHTS = 1 << 18
+# A CPU widens this many weights at a time: they stay in its cache, and their memory is used again.
+_PART = 1 << 19
 
 
 def narrow(model: Any, dtype: str) -> None:
@@ -115,19 +116,35 @@ class _WidenedProduct(matmul.Function):
         ctx: Any, inputs: Tensor, stored: Tensor, bias: Tensor | None, scales: Tensor | None
     ) -> Tensor:
         ctx.save_for_backward(stored, scales)
-        ctx.width = width = inputs.shape[-1]
-        if scales is None and inputs.is_cpu and inputs.numel() <= _FEW_ROWS * width:
-            parts = stored.split(max(_CACHED_WEIGHTS // width, 1))
-            outputs = torch.cat([inputs @ part.to(inputs.dtype).T for part in parts], dim=-1)
-            return outputs if bias is None else outputs.add_(bias)
-        return matmul.linear(inputs, _widened(stored, scales, width, inputs.dtype), bias)
+        ctx.width = inputs.shape[-1]
+        parts = _parts(stored, scales, ctx.width, inputs.dtype)
+        products = [matmul.linear(inputs, part) for part in parts]
+        outputs = torch.cat(products, dim=-1) if len(products) > 1 else products[0]
+        return outputs if bias is None else outputs.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         stored, scales = ctx.saved_tensors
-        weight = _widened(stored, scales, ctx.width, grad.dtype)
+        total, start = None, 0
+        for part in _parts(stored, scales, ctx.width, grad.dtype):
+            product = matmul.linear(grad[..., start : start + len(part)].contiguous(), part.T)
+            total = product if total is None else total.add_(product)
+            start += len(part)
         for_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
-        return matmul.linear(grad, weight.T), None, for_bias, None
+        return total, None, for_bias, None
+
+
+def _parts(
+    stored: Tensor, scales: Tensor | None, width: int, dtype: torch.dtype
+) -> Iterator[Tensor]:
+    """The widened matrix, some rows at a time. In 16 bits a sum of parts would lose digits."""
+    size = len(stored)
+    if stored.is_cpu and dtype == torch.float32:
+        rows = _BLOCK * max(_PART // width // _BLOCK, 1)
+        size = rows if scales is None else rows * width // _BLOCK
+    for start in range(0, len(stored), size):
+        span = slice(start, start + size)
+        yield _widened(stored[span], None if scales is None else scales[span], width, dtype)
 
 
 def _is_plain(layer: nn.Module) -> bool:

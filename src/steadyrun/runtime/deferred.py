@@ -5,7 +5,8 @@ NaN, so that a use by mistake shows.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +57,14 @@ def load(parameter: Tensor, rows: slice | None = None) -> None:
     if place.numel():
         place.copy_(read(part) if read else parameter.detach().as_strided((), ()))
     parameter.data = loaded
+
+
+def adopt(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Have the deferred parameters that are in `state` take its tensors, without a copy."""
+    for name, parameter in model.named_parameters():
+        if is_deferred(parameter) and name in state:
+            del vars(parameter)[_SOURCE]
+            parameter.data = state[name]
 
 
 def load_all(model: nn.Module) -> None:

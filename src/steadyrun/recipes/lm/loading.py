@@ -231,8 +231,8 @@ def _open_run(target: Target, trust_remote_code: bool) -> tuple[Pretrained, Orig
     assets = _assets(target)
     origin = Origin.read(assets)
     model = _rebuild(origin, assets, trust_remote_code)
-    deferred.load_all(model)
     load_target(target, model)
+    deferred.load_all(model)
     return Pretrained(model, assets, dtype=origin.base_dtype), origin
 
 
