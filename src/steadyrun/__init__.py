@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from steadyrun.hooks.wrappers import every as every
     from steadyrun.hooks.wrappers import reporting as reporting
     from steadyrun.loop.loop import Loop as Loop
+    from steadyrun.recipes.launch.api import export as export
+    from steadyrun.recipes.launch.api import load as load
+    from steadyrun.recipes.launch.api import train as train
     from steadyrun.recipes.lm.engine import generate as generate
     from steadyrun.restore.fork import fork as fork
     from steadyrun.restore.warm_start import WarmStart as WarmStart
@@ -58,6 +61,7 @@ _HOMES = {
     "hooks.track": ("Track",),
     "hooks.wrappers": ("every", "reporting"),
     "loop.loop": ("Loop",),
+    "recipes.launch.api": ("export", "load", "train"),
     "recipes.lm.engine": ("generate",),
     "restore.fork": ("fork",),
     "restore.warm_start": ("WarmStart",),

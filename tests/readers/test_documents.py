@@ -8,10 +8,6 @@ import pytest
 from steadyrun.errors import BadInput
 from steadyrun.readers import Reading, find_files, open_table, read_documents
 
-TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Bye")]
-CHAT = [{"role": role, "content": content} for role, content in TURNS]
-SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
-
 
 def parts_of(path, **options):
     return [
@@ -52,43 +48,7 @@ def test_a_short_title_is_not_taken_for_text_that_lies_deeper(save):
         parts_of(path, text_column="paragraphs")
 
 
-def test_a_completion_is_trained_on_and_its_prompt_is_not(save):
-    path = save("a.csv", "Prompt,Completion\n2 + 2 =, 4\n,alone\n")
-    assert parts_of(path) == [[("2 + 2 =", False), (" 4", True)], [("alone", True)]]
-    assert "trained on 'Completion' alone" in read_documents(path).description
-    assert parts_of(path, text_column="completion") == [[(" 4", True)], [("alone", True)]]
-
-
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"messages": CHAT},
-        {"conversations": [{"from": SHAREGPT[role], "value": text} for role, text in TURNS]},
-        {"dialog": [{"Role": role.title(), "Content": [{"text": text}]} for role, text in TURNS]},
-        {"prompt": CHAT[:2], "completion": CHAT[2:]},
-        {"messages": json.dumps(CHAT)},
-    ],
-)
-def test_a_chat_is_trained_on_the_answers_alone(save, record):
-    expected = [("System: Be brief.\nUser: Hi\nAssistant:", False), (" Hello\n", True)]
-    assert parts_of(save("a.jsonl", json.dumps(record))) == [expected]
-
-
-def test_an_instruction_is_a_chat_of_two_turns(save):
-    path = save("a.json", json.dumps([{"instruction": "Add.", "input": "2, 2", "output": "4"}]))
-    assert parts_of(path) == [[("User: Add.\n\n2, 2\nAssistant:", False), (" 4\n", True)]]
-
-
-@pytest.mark.parametrize(
-    "messages", ["Hello", [{"role": "narrator", "content": "a"}], [{"role": "user"}]]
-)
-def test_a_broken_chat_is_named_by_its_line(save, messages):
-    path = save("a.jsonl", "\n".join(json.dumps({"messages": each}) for each in (CHAT, messages)))
-    with pytest.raises(BadInput, match=r"a\.jsonl:2: "):
-        parts_of(path)
-
-
-def test_parquet_holds_texts_and_chats(tmp_path):
+def test_parquet_holds_texts(tmp_path):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     path = tmp_path / "a.parquet"
     texts = [f"text {n}" for n in range(600)]
@@ -97,8 +57,6 @@ def test_parquet_holds_texts_and_chats(tmp_path):
     last = list(open_table(path))[-1]
     assert (last.line, last.cells["label"]) == (600, 599)
 
-    parquet.write_table(arrow.table({"messages": [CHAT]}), path)
-    assert parts_of(path)[0][1] == (" Hello\n", True)
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(BadInput, match="not a whole Parquet file"):
         parts_of(path)

@@ -143,7 +143,7 @@ def test_arrays_are_documents_whose_ids_must_be_in_the_vocabulary(tmp_path):
 
 
 def test_an_encoded_file_mixes_with_others_as_its_text_would(tmp_path):
-    records = [{"prompt": f"the {n}", "completion": " king"} for n in range(3)]
+    records = [{"text": f"the {n} king"} for n in range(3)]
     first, second = save(tmp_path / "a.jsonl", records), save(tmp_path / "b.txt", "men ran")
     Source.find([str(first)], Reading()).write(tmp_path / "a.tokens", tokenizer_of())
     assert (

@@ -19,6 +19,8 @@ COMMANDS = {
     "train": "start a run, or carry it on",
     "resume": "carry a run on with the settings that it recorded",
     "generate": "stream text from a language model",
+    "chat": "talk with a language model",
+    "inspect": "show the tokens that a language model would train on",
     "eval": "score a model, or follow a live run",
     "predict": "write one prediction per example",
     "export": "write a self-contained model folder",

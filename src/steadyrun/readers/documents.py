@@ -2,24 +2,19 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from steadyrun.base import console
 from steadyrun.base.decoding import AnyPath, encoding_name
-from steadyrun.errors import BadInput
-from steadyrun.readers.dialogue import CHAT_NAMES, as_text, as_turns, chat_parts, is_turn
+from steadyrun.readers.dialogue import as_text
 from steadyrun.readers.formats import kind
 from steadyrun.readers.parts import Document, Part, Streamed
 from steadyrun.readers.settings import Reading
 from steadyrun.readers.tables.opening import open_table
-from steadyrun.readers.tables.table import Row, Table
+from steadyrun.readers.tables.table import Table
 from steadyrun.readers.text import choose_encoding, read_text
-
-_ANSWER_NAMES = ("completion", "response", "output", "answer")
-
-_Layout = tuple[str, Callable[[Row], Iterable[Part]]]  # in words, and how a row becomes parts
 
 
 @dataclass(frozen=True)
@@ -55,14 +50,14 @@ def _from_text(path: Path, encoding: str) -> Documents:
 
 
 def _from_table(table: Table, wanted: str | None) -> Documents:
-    words, to_parts = _layout(table, wanted)
+    column = table.text_column(wanted)
     warn_once = functools.cache(console.warn)
 
     def read() -> Iterator[Document]:
         empty, first = 0, ""
         for row in table:
-            if parts := tuple(to_parts(row)):
-                yield Document(row.where, parts)
+            if (text := as_text(row.where, column, row.cells[column])).strip():
+                yield Document(row.where, (Part(text),))
             else:
                 empty, first = empty + 1, first or row.where
         if empty:
@@ -70,72 +65,5 @@ def _from_table(table: Table, wanted: str | None) -> Documents:
             others = f" and {empty - 1:,} more" if empty > 1 else ""
             warn_once(f"{first}: skipped this record{others}, with no text to train on")
 
+    words = f"text in column {column!r}{table.unused(column)}"
     return Documents(f"{table.description}, {words}", read, table.left_out)
-
-
-def _layout(table: Table, wanted: str | None) -> _Layout:
-    def holds_chats(column: str) -> bool:
-        chats = (as_turns(row.cells[column]) for row in table.sample)
-        return any(turns and is_turn(turns[0]) for turns in chats)
-
-    if wanted is None:
-        if (chat := table.find(CHAT_NAMES)) and holds_chats(chat):
-            return _chats(chat)
-        answer, prompt = table.find(_ANSWER_NAMES), table.find(["prompt"])
-        if answer and prompt:
-            return (_chats if holds_chats(prompt) else _completions)(prompt, answer)
-        if answer and (question := table.find(["instruction", "question"])):
-            return _instructions(question, table.find(["input", "context"]), answer)
-    column = table.text_column(wanted)
-    words, to_parts = _chats(column) if holds_chats(column) else _texts(column)
-    return words + table.unused(column), to_parts
-
-
-def _cell(row: Row, column: str) -> str:
-    return as_text(row.where, column, row.cells[column])
-
-
-def _texts(column: str) -> _Layout:
-    def to_parts(row: Row) -> Iterator[Part]:
-        if (text := _cell(row, column)).strip():
-            yield Part(text)
-
-    return f"text in column {column!r}", to_parts
-
-
-def _completions(prompt: str, answer: str) -> _Layout:
-    def to_parts(row: Row) -> Iterator[Part]:
-        if (completion := _cell(row, answer)).strip():
-            if text := _cell(row, prompt):
-                yield Part(text, trained=False)
-            yield Part(completion)
-
-    return f"prompts in {prompt!r}, trained on {answer!r} alone", to_parts
-
-
-def _instructions(question: str, context: str | None, answer: str) -> _Layout:
-    def to_parts(row: Row) -> Iterator[Part]:
-        asked = (_cell(row, column) for column in (question, context) if column)
-        turns = [
-            {"role": "user", "content": "\n\n".join(filter(str.strip, asked))},
-            {"role": "assistant", "content": _cell(row, answer)},
-        ]
-        return chat_parts(row.where, turns)
-
-    return f"{question!r} and {answer!r} as chats, trained on the answers alone", to_parts
-
-
-def _chats(*columns: str) -> _Layout:
-    def to_parts(row: Row) -> Iterator[Part]:
-        turns = []
-        for column in columns:
-            if cell := row.cells[column]:
-                if (found := as_turns(cell)) is None:
-                    raise BadInput(
-                        f"{row.where}: {column!r} is not a list of turns, each with a role and "
-                        "content. Mend the record."
-                    )
-                turns += found
-        return chat_parts(row.where, turns)
-
-    return f"chats in {' and '.join(map(repr, columns))}, trained on the answers alone", to_parts

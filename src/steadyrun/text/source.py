@@ -53,6 +53,7 @@ class Source:
         readings = [(extension(path), path.suffix.lower()) for path in self.files]
         versions = token_file.FORMAT, readers.VERSION
         parts = [versions, readers.digest(self.files), readings, tokenizer.fingerprint]
+        parts.append(tokenizer.start_ids)
         key = files.checksum(json.dumps([*parts, dataclasses.asdict(self.options)]).encode())
         return cache.fetch(
             "tokens",
