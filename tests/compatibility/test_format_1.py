@@ -19,7 +19,8 @@ import steadyrun as sr
 from tests import toy
 from tests.compatibility import recipe_runs
 from tests.compatibility.recipe_runs import TEXT
-from tests.support import cli, journal, rows
+from tests.support import cli, journal, lines, rows, saved_bytes
+from tests.text.records.models import save_rows
 
 FOLDER = Path(__file__).with_name("format-1")
 TINY = "--model scratch --layers 1 --heads 2 --width 8 --context 8 --sample-tokens 4 --steps 4"
@@ -143,6 +144,7 @@ def test_a_run_that_rolled_back_resumes_past_the_same_data(tmp_path):
     [
         pytest.param(n, marks=[pytest.mark.slow] if n == "ranks" else [])
         for n in recipe_runs.COMMANDS
+        if n != "chat"  # its reading was corrected
     ],
 )
 def test_each_recipes_run_goes_on_as_it_did_in_its_release(tmp_path, inputs, name):
@@ -152,3 +154,31 @@ def test_each_recipes_run_goes_on_as_it_did_in_its_release(tmp_path, inputs, nam
     assert [entry["step"] for entry in journal(run) if entry["kind"] == "start"] == [0, 4]
     expected = json.loads((FOLDER / "losses.json").read_text())[name]
     assert [row["loss"] for row in rows(run)[-2:]] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_run_on_chats_goes_on_with_its_reading_corrected(tmp_path, inputs):
+    run = shutil.copytree(FOLDER / "chat", tmp_path / "chat")
+    chats = lines(path := tmp_path / "chats.jsonl")
+    save_rows(path, chats[:-1])
+    assert "is not what this run" in cli(*recipe_runs.command("chat", run, 6), status=2).err
+
+    # The release dropped this column, so it read the same tokens from this file.
+    save_rows(path, [chat | {"system": "square"} for chat in chats])
+    assert "has been corrected" in cli(*recipe_runs.command("chat", run, 6)).err
+    assert "each record is now" in journal(run, "start")[-1]["identity"]["corrected reading"]
+    assert "corrected" not in cli(*recipe_runs.command("chat", run, 7)).err
+    assert [entry["step"] for entry in journal(run, "start")] == [0, 4, 6]
+    assert [row["step"] for row in rows(run)] == list(range(8))
+    save_rows(path, chats)
+    assert "as now read" in cli(*recipe_runs.command("chat", run, 8), status=2).err
+
+
+def test_a_run_on_chats_keeps_its_weights_and_its_held_out_records(tmp_path, inputs):
+    run = shutil.copytree(FOLDER / "chat", tmp_path / "chat")
+    before = saved_bytes(run)
+    said = cli(*recipe_runs.command("chat", run, 4)).err
+    assert "plain layout" in said
+    assert "held out: 3 records" in said
+    assert saved_bytes(run) == before
+    cli("export", run, tmp_path / "out")
+    assert "Assistant:" in (tmp_path / "out" / "chat_template.jinja").read_text()

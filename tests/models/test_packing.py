@@ -49,7 +49,7 @@ def test_a_tree_gives_the_states_and_gradients_of_its_sequences_alone(kind, monk
     alone = torch.cat([model(torch.from_numpy(each)[None])[0] for each in ids])
     expected = gradients(model, alone)
     tree, paths = Tree.of(ids)
-    assert model.can_pack(29)
+    assert model.packing_limit >= 29
     assert len(tree.tokens) < len(alone) / 2
     assert {block.is_causal for block in tree.blocks} == {True, False}
     model.train().recompute = True
@@ -65,7 +65,7 @@ def test_a_tree_gives_the_states_and_gradients_of_its_sequences_alone(kind, monk
 def test_a_growing_tree_goes_on_as_its_sequences_would(kind):
     model, ids = model_of(kind), sequences()
     tree, paths = Tree.of(ids)
-    growing = Growing(tree, paths, room=5)
+    growing = Growing(tree, paths)
     model.packed(tree.tokens, growing, torch.tensor([0]))
     for chosen in ([0, 7, 8], [8, 0]):
         growing.grow(torch.tensor(chosen))
@@ -88,9 +88,8 @@ def test_attention_grows_in_step_with_the_number_of_sequences():
 
 
 def test_a_model_is_not_packed_beyond_its_sliding_window_or_if_it_has_other_state():
-    assert model_of("mistral", sliding_window=8).can_pack(8)
-    assert not model_of("mistral", sliding_window=8).can_pack(9)
-    assert not model_of("gemma2").can_pack(2)
+    assert model_of("mistral", sliding_window=8).packing_limit == 8
+    assert model_of("gemma2").packing_limit == 0
 
 
 def test_the_losses_of_single_tokens_have_torchs_gradients():

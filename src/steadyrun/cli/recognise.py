@@ -30,7 +30,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str], command: str) -> ar
     args.recipe = registry.of_target(flags.target(args))
     if (own := args.recipe.settings.get(command)) is None:
         names = ", ".join(recipe.name for recipe in _serving(command))
-        raise BadInput(f"{args.target} is no model for {names}. For text, use generate.")
+        raise BadInput(f"{args.target} is no model for {names}.")
     refuse_stray(args, added, own, f"a {args.recipe.name} model")
     args.settings = own(**flags.given(args, own))
     args.machine = flags.Machine(**flags.given(args, flags.Machine))

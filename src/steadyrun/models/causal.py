@@ -37,9 +37,10 @@ class LanguageModel(nn.Module):
         """Room for the keys and values of `length` tokens. It belongs to the caller."""
         raise NotImplementedError
 
-    def can_pack(self, longest: int) -> bool:
-        """Whether `packed` serves for sequences of this length."""
-        return False
+    @property
+    def packing_limit(self) -> int:
+        """The longest sequence for which `packed` serves; 0 if the model cannot take it."""
+        return 0
 
     def packed(self, tokens: Tensor, packing: Packing, wanted: Tensor) -> Tensor:
         """The final hidden states at the `wanted` places of a row of several sequences."""

@@ -234,8 +234,9 @@ class GPT2(LanguageModel):
         x = (self.wte(tokens) if embedded is None else embedded) + self.wpe(places)
         return self._blocks(x, cache or [None] * len(self.h))
 
-    def can_pack(self, longest: int) -> bool:
-        return True
+    @property
+    def packing_limit(self) -> int:
+        return self.positions
 
     def packed(self, tokens: Tensor, packing: Packing, wanted: Tensor) -> Tensor:
         x = self.wte(tokens) + self.wpe(packing.positions)

@@ -73,6 +73,8 @@ def remove(model: Model, *, merge: bool) -> None:
             if merge:
                 layer.merge()
             host.set_submodule(name, layer.get_base_layer())
+    if isinstance(model, GPT2) and model.architecture.tied:
+        model.lm_head, model.has_plain_head = None, True  # the layer was only there for an adapter
     del host.peft_config
     model.requires_grad_(True)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from steadyrun.models.kernels.dropout import causal_attention
+from steadyrun.text.tokenizer import shared_length
 
 Indices = npt.NDArray[np.int64]
 
@@ -134,18 +135,23 @@ class Tree:
 class Growing:
     """A tree whose sequences grow by a token at a time. It keeps each layer's keys and values."""
 
-    def __init__(self, tree: Tree, paths: Sequence[Indices], room: int) -> None:
+    def __init__(self, tree: Tree, paths: Sequence[Indices]) -> None:
         self.positions = tree.positions
         self._tree: Tree | None = tree
         self._start, self._stop = 0, len(tree.tokens)
-        self._layers: dict[object, tuple[Tensor, Tensor]] = {}
-        self._visible = tree.tokens.new_zeros(len(paths), self._stop + room, dtype=torch.bool)
+        self._layers: dict[object, list[Tensor]] = {}
+        self._visible = tree.tokens.new_zeros(len(paths), self._stop, dtype=torch.bool)
         for row, path in zip(self._visible, paths, strict=True):
             row[torch.from_numpy(path)] = True
 
     def grow(self, sequences: Tensor) -> None:
         """The next pass reads one token for each of these sequences."""
         self._tree, self._start, self._stop = None, self._stop, self._stop + len(sequences)
+        if self._stop > self._visible.shape[1]:
+            more = self._stop // 2 + len(sequences)
+            self._visible = F.pad(self._visible, (0, more))
+            for layer, kept in self._layers.items():
+                self._layers[layer] = [F.pad(store, (0, 0, 0, more)) for store in kept]
         self.positions = self._visible[sequences].sum(1)
         self._visible[sequences, torch.arange(self._start, self._stop).to(sequences)] = True
         self._mask = self._visible[sequences, : self._stop]
@@ -160,25 +166,17 @@ class Growing:
         scale: float,
     ) -> Tensor:
         if self._tree is not None:
-            shape = 1, keys.shape[1], self._visible.shape[1], keys.shape[3]
-            self._layers[layer] = keys.new_empty(shape), values.new_empty(shape)
+            self._layers[layer] = [keys, values]
+            return self._tree.attend(layer, queries, keys, values, rate, scale)
         kept = self._layers[layer]
         for store, new in zip(kept, (keys, values), strict=True):
             store[:, :, self._start : self._stop] = new
-        if self._tree is not None:
-            return self._tree.attend(layer, queries, keys, values, rate, scale)
         # Heads that share their keys go as more queries of one head, so that no key is copied.
         grouped = queries.reshape(1, keys.shape[1], -1, queries.shape[3])
         mask = self._mask.repeat(queries.shape[1] // keys.shape[1], 1)
         keys, values = (store[:, :, : self._stop] for store in kept)
         mixed = F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         return mixed.reshape(queries.shape)
-
-
-def shared_length(first: Indices, second: Indices) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 def _grouped(branches: Sequence[tuple[Indices, Indices]]) -> list[list[tuple[Indices, Indices]]]:

@@ -161,10 +161,12 @@ class Wrapper(LanguageModel):
         states: Tensor = output.last_hidden_state if self.has_plain_head else output.logits
         return states[:, -tokens.shape[1] :]
 
-    def can_pack(self, longest: int) -> bool:
+    @property
+    def packing_limit(self) -> int:
         is_stock = type(self.net).__module__.startswith("transformers.")
-        reaches = [getattr(self.config, name, None) or longest for name in _REACHES]
-        return is_stock and self.net.config.model_type in PACKABLE and longest <= min(reaches)
+        if not (is_stock and self.net.config.model_type in PACKABLE):
+            return 0
+        return min(getattr(self.config, name, None) or self.positions for name in _REACHES)
 
     def packed(self, tokens: Tensor, packing: Packing, wanted: Tensor) -> Tensor:
         # It stays in place, since recomputing calls the layers again in the backward pass.

@@ -13,11 +13,13 @@ import numpy.typing as npt
 
 from steadyrun.base.settings import pick
 from steadyrun.errors import Error
-from steadyrun.readers import Reading
 from steadyrun.store.folder import read_assets, read_settings
 from steadyrun.text import holdout
-from steadyrun.text.corpus import ASSET, Sources
+from steadyrun.text.corpus import Sources
 from steadyrun.text.holdout import Text
+from steadyrun.text.records.decisions import CORPUS, Decisions
+from steadyrun.text.records.settings import RecordReading
+from steadyrun.text.records.source import RecordSource
 from steadyrun.text.tokenizer import Tokenizer
 
 Hashes = npt.NDArray[np.uint64]
@@ -105,10 +107,18 @@ def _powers(base: int, count: int) -> Hashes:
 @functools.lru_cache(maxsize=1)  # `generate` asks once for each sample
 def _training_text(run: Path, tokenizer: Tokenizer) -> list[Text] | None:
     with contextlib.suppress(Error, KeyError):
-        settings, wanted = read_settings(run), json.loads(read_assets(run)[ASSET])
+        settings, assets = read_settings(run), read_assets(run)
+        wanted, decisions = json.loads(assets[CORPUS]), Decisions.read(assets)
+        options = pick(RecordReading, settings)
         fraction = 0 if settings.get("val") else settings.get("val_fraction")
-        sources = Sources.find(settings["data"], (), pick(Reading, settings)).train
-        texts = [holdout.split(s.tokens(tokenizer), fraction).train for s in sources.values()]
+        texts = []
+        for source in Sources.find(settings["data"], (), options).train.values():
+            if of_records := RecordSource.of(source, options):
+                layout = decisions.layout(options.chat_template, tokenizer)
+                records = of_records.records(layout, settings.get("context"))
+                texts.append(records.split(fraction, by_place=decisions.is_released)[0].text)
+            else:
+                texts.append(holdout.split(source.tokens(tokenizer), fraction).train)
         if sorted(text.fingerprint for text in texts) == sorted(wanted.values()):
             return texts
     return None

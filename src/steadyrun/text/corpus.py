@@ -10,12 +10,13 @@ from steadyrun.errors import BadInput, unknown
 from steadyrun.readers import Reading
 from steadyrun.text import holdout
 from steadyrun.text.holdout import Text
+from steadyrun.text.records.decisions import CORPUS
+from steadyrun.text.records.sets import Records
 from steadyrun.text.source import Source, counted, named_sources
 from steadyrun.text.token_file import TokenFile
 from steadyrun.text.tokenizer import Tokenizer
 
 VAL = "val"
-ASSET = "corpus.json"  # names the training text, so that it can be found again
 
 _UNNAMED = "text"
 _TINY = 2000  # tokens
@@ -48,14 +49,38 @@ class Sources:
 
 @dataclass(frozen=True)
 class Corpus:
-    train: dict[str, Text]
-    held: dict[str, Text]  # by the name of the set that scores it
+    train: dict[str, Text | Records]
+    held: dict[str, Text | Records]  # by the name of the set that scores it
 
     @classmethod
-    def load(cls, sources: Sources, tokenizer: Tokenizer, fraction: float | None) -> Self:
-        """Tokenise and part the sources, saying in a line for each what was found."""
-        train, held = {}, {}
+    def load(
+        cls,
+        sources: Sources,
+        tokenizer: Tokenizer,
+        fraction: float | None,
+        records: Mapping[Source, Records] | None = None,
+        *,
+        by_place: bool = False,
+    ) -> Self:
+        """Tokenise and part the sources, saying in a line for each what was found.
+
+        `records` has those sources that are not text. `by_place` is as for `Records.split`.
+        """
+        records = records or {}
+        train, held = dict[str, Text | Records](), dict[str, Text | Records]()
         for name, source in sources.train.items():
+            if whole := records.get(source):
+                train[name], part = whole.split(0 if sources.val else fraction, by_place=by_place)
+                if part:
+                    held[name if len(sources.train) > 1 else VAL] = part
+                words = counted(len(part), "record") if part else "nothing"
+                console.say(f"{whole.describe()}; held out: {words}")
+                whole.warn()
+                if not (part or sources.val or fraction == 0):
+                    console.warn(
+                        f"{source.label} is too small to hold any out. Use --val to score."
+                    )
+                continue
             tokens = _tokens(source, tokenizer)
             split = holdout.split(tokens, 0 if sources.val else fraction)
             train[name] = split.train
@@ -75,24 +100,35 @@ class Corpus:
                     "says little. Cut the licence off the book, or name other text with --val."
                 )
         for name, source in sources.val.items():
+            if whole := records.get(source):
+                held[name] = whole if by_place else whole.shuffled()
+                console.say(f"{whole.describe()}; all held out, as {name}")
+                whole.warn()
+                continue
             tokens = _tokens(source, tokenizer)
             held[name] = Text.whole(tokens)
             console.say(f"{source.describe(tokens)}; all held out, as {name}")
         return cls(train, held)
 
     @property
-    def tokens(self) -> int:
-        return sum(map(len, self.train.values()))
+    def texts(self) -> dict[str, Text]:
+        """What is trained on, with records end to end."""
+        return {k: v.text if isinstance(v, Records) else v for k, v in self.train.items()}
 
     @property
-    def asset(self) -> bytes:
-        return json.dumps({name: text.fingerprint for name, text in self.train.items()}).encode()
+    def tokens(self) -> int:
+        return sum(map(len, self.texts.values()))
+
+    @property
+    def asset(self) -> dict[str, bytes]:
+        fingerprints = {name: text.fingerprint for name, text in self.texts.items()}
+        return {CORPUS: json.dumps(fingerprints).encode()}
 
     def shares(self, given: Mapping[str, float]) -> dict[str, float]:
         """By size if none is given. Otherwise a corpus with none weighs 1."""
         if given:
             return {name: given.get(name, 1.0) for name in self.train}
-        return {name: len(text) / self.tokens for name, text in self.train.items()}
+        return {name: len(text) / self.tokens for name, text in self.texts.items()}
 
 
 def _tokens(source: Source, tokenizer: Tokenizer) -> TokenFile:

@@ -51,16 +51,6 @@ class Text:
     def ids(self, start: int, stop: int) -> npt.NDArray[np.int64]:
         return np.concatenate([self.file.ids[a:b] for a, b in self._ranges(start, stop)], dtype=int)
 
-    def trained(self, start: int, stop: int) -> npt.NDArray[np.bool_]:
-        return np.concatenate([self.file.trained(a, b) for a, b in self._ranges(start, stop)])
-
-    def place(self, offsets: Offsets) -> Offsets:
-        """Where offsets of the file are in this text. One in a gap moves to the gap's end."""
-        which = np.maximum(self.starts.searchsorted(offsets, "right") - 1, 0)
-        within = offsets.clip(self.starts[which], self.stops[which]) - self.starts[which]
-        placed: Offsets = self._offsets[which] + within
-        return placed
-
     def rest(self) -> "Text":
         """All of the file but this text."""
         starts, stops = np.append(0, self.stops), np.append(self.starts, len(self.file))

@@ -23,16 +23,24 @@ _PIECE_OVERHEAD = 64  # what a piece weighs beyond its text, in characters
 class _Piece(NamedTuple):
     content: Cut | Ids
     trained: bool
+    start: tuple[int, ...]  # the ids that go before it, unless it begins with them
     is_last: bool  # of its document
 
 
 def tokenise(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Stretch]:
-    """The documents in order. If there are several, each ends with the end-of-text id."""
+    """The documents in order. If there are several, each ends with the end-of-text id.
+
+    Each begins with the beginning-of-text id, if the tokenizer adds one.
+    """
     documents = iter(documents)
     first = list(itertools.islice(documents, 2))
     joint = [tokenizer.end_id] if tokenizer.end_id is not None else tokenizer.encode("\n")
     closing = np.array(joint if len(first) > 1 else [], np.uint32)
-    pieces = (p for each in itertools.chain(first, documents) for p in _pieces(each, tokenizer))
+    # Where one token both ends a text and begins one, a single copy parts two documents.
+    later = () if list(tokenizer.start_ids) == joint else tokenizer.start_ids
+    starts = itertools.chain([tokenizer.start_ids], itertools.repeat(later))
+    opened = zip(itertools.chain(first, documents), starts, strict=False)
+    pieces = (piece for each, start in opened for piece in _pieces(each, tokenizer, start))
     workers = cores()
     with ThreadPoolExecutor(workers, "tokenise") as pool:
         waiting: deque[Future[Stretch]] = deque()
@@ -67,7 +75,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
+def _pieces(document: Document, tokenizer: Tokenizer, start: tuple[int, ...]) -> Iterator[_Piece]:
     held = None
     runs = itertools.groupby(document.parts, lambda p: (p.trained, isinstance(p.content, str)))
     for (trained, is_text), parts in runs:
@@ -79,7 +87,7 @@ def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
         for content in contents:
             if held:
                 yield _Piece(*held, is_last=False)
-            held = content, trained
+            held, start = (content, trained, start), ()
     if held:
         yield _Piece(*held, is_last=True)
 
@@ -109,8 +117,10 @@ def _jobs(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 def _encode(job: list[_Piece], tokenizer: Tokenizer, closing: Ids) -> Stretch:
     arrays, ends, prompts, stop = [], [], list[int](), 0
-    for content, trained, is_last in job:
+    for content, trained, opening, is_last in job:
         ids = content.encode(tokenizer) if isinstance(content, Cut) else content
+        if tuple(ids[: len(opening)]) != opening:
+            ids = np.concatenate([np.array(opening, np.uint32), ids])
         arrays.append(ids)
         start, stop = stop, stop + len(ids)
         if is_last:

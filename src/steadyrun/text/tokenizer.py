@@ -19,6 +19,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "generation_config.json",  # it lists the tokens that end an answer
     "vocab.json",
     "merges.txt",
     "encoder.json",
@@ -42,6 +43,10 @@ class Tokenizer(Protocol):
     vocab_size: int
     end_id: int | None
     fingerprint: str
+    start_ids: tuple[int, ...]  # what transformers puts before a text
+    stop_ids: frozenset[int]  # `end_id`, and the others at which generation stops
+    added: Mapping[str, int]  # the special tokens
+    named_tokens: Mapping[str, str]  # bos_token and its kin, as chat templates know them
 
     def encode(self, text: str) -> list[int]:
         """Adds no special token. The end-of-text marker in `text` is its one id."""
@@ -82,11 +87,38 @@ def character_tokenizer(characters: Iterable[str], *, with_end: bool) -> Tokeniz
     return _Characters(Vocabulary.of_characters(characters, with_end=with_end))
 
 
+def with_start(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """`ids` after the tokenizer's beginning-of-text token, unless they have it."""
+    start = list(tokenizer.start_ids)
+    return ids if ids[: len(start)] == start else start + ids
+
+
+def opening_length(tokenizer: Tokenizer, ids: Sequence[int]) -> int:
+    """How many of the first `ids` are the beginning-of-text token."""
+    start = tokenizer.start_ids
+    return len(start) if tuple(ids[: len(start)]) == start else 0
+
+
+def last_tokens(tokenizer: Tokenizer, ids: list[int], count: int) -> list[int]:
+    """At most `count` of `ids`: the last ones, after the beginning-of-text token if it is there."""
+    kept = opening_length(tokenizer, ids)
+    return ids[:kept] + ids[kept:][kept - count :] if count > kept else ids[-count:]
+
+
+def shared_length(first: npt.NDArray[np.integer], second: npt.NDArray[np.integer]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
 class _Base:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocab_size = vocabulary.size
         self.end_id = vocabulary.end_id
         self.fingerprint = vocabulary.fingerprint
+        self.start_ids, self.stop_ids = vocabulary.start_ids, vocabulary.stop_ids
+        self.added: Mapping[str, int] = vocabulary.added
+        self.named_tokens: Mapping[str, str] = vocabulary.named_tokens
         self._files = vocabulary.files
 
     def encode(self, text: str) -> list[int]:

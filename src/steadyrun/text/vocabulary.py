@@ -98,6 +98,28 @@ class Vocabulary:
                 return token
         return None
 
+    @property
+    def start_ids(self) -> tuple[int, ...]:
+        after = self.spec.get("post_processor") or {}
+        for processor in after.get("processors", [after]):
+            if "cls" in processor:
+                return (processor["cls"][1],)
+            lead = itertools.takewhile(lambda p: "SpecialToken" in p, processor.get("single", ()))
+            tokens = [processor["special_tokens"][piece["SpecialToken"]["id"]] for piece in lead]
+            if tokens:
+                return tuple(token for each in tokens for token in each["ids"])
+        return ()
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        listed = json.loads(self.files.get("generation_config.json", b"{}")).get("eos_token_id")
+        ids = [self.end_id, *(listed if isinstance(listed, list) else [listed])]
+        return frozenset(token for token in ids if isinstance(token, int) and token < self.size)
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        return _named_tokens(self.files)
+
     @cached_property
     def fingerprint(self) -> str:
         """The same for any files that give the same ids."""
@@ -195,7 +217,30 @@ def _byte_level_spec(files: Mapping[str, bytes]) -> dict[str, Any]:
     added = {END_OF_TEXT: vocab[END_OF_TEXT]} if END_OF_TEXT in vocab else {}
     added |= json.loads(files.get("added_tokens.json", b"{}"))
     model = {"type": "BPE", "vocab": vocab, "merges": lines}
-    return _spec(model, added, pre_tokenizer=_BYTE_LEVEL, decoder=_BYTE_LEVEL)
+    spec = _spec(model, added, pre_tokenizer=_BYTE_LEVEL, decoder=_BYTE_LEVEL)
+    start = _named_tokens(files).get("bos_token")
+    if start in vocab and json.loads(files.get("tokenizer_config.json", b"{}")).get(
+        "add_bos_token"
+    ):
+        first = {"SpecialToken": {"id": start, "type_id": 0}}
+        one, other = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        spec["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": [first, one],
+            "pair": [first, one, first, other],
+            "special_tokens": {start: {"id": start, "ids": [vocab[start]], "tokens": [start]}},
+        }
+    return spec
+
+
+def _named_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
+    named = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, token in json.loads(files.get(file, b"{}")).items():
+            text = token.get("content") if isinstance(token, dict) else token
+            if name.endswith("_token") and isinstance(text, str):
+                named[name] = text
+    return named
 
 
 def _spec(model: dict[str, Any], added: Mapping[str, int], **stages: Any) -> dict[str, Any]:

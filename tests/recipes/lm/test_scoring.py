@@ -63,10 +63,11 @@ def test_documents_end_with_the_end_of_text_which_has_no_bytes(score):
 
 def test_records_are_scored_on_their_answers_alone(score):
     record = {"prompt": "what does the fox say", "completion": " yip"}
-    ids = TOKENIZER.encode(record["prompt"] + record["completion"])
-    scores = score([record], context=8)  # so that two windows hold nothing but prompt
-    total = sum(surprise(ids, (place - 1) // 8 * 8, place) for place in range(21, 25))
-    assert (scores["tokens"], scores["loss"]) == (4, pytest.approx(total / 4, rel=1e-5))
+    ids = TOKENIZER.encode(record["prompt"] + record["completion"] + "<|endoftext|>")
+    total = sum(surprise(ids, 0, place) for place in range(21, 26))
+    scores = score([record] * 2)
+    assert (scores["tokens"], scores["loss"]) == (10, pytest.approx(total / 5, rel=1e-5))
+    assert scores["bits_per_byte"] == pytest.approx(total / math.log(2) / 4, rel=1e-5)
 
 
 def test_a_last_word_is_right_when_all_its_tokens_are_the_likeliest(score, tmp_path):

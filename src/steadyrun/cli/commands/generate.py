@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_target(parser)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
     parser.add_argument("--interactive", action="store_true", help="continue each line typed")
+    parser.add_argument("--chat", action="store_true", help="answer the prompt as a user's turn")
+    parser.add_argument("--system", metavar="TEXT", help="with --chat: the system prompt")
     flags.add_json(parser)
     flags.add_settings(parser, Sampling, "sampling")
     flags.add_settings(parser, Engine, "machine", without=("weights", "step"))
@@ -50,12 +52,17 @@ def execute(args: argparse.Namespace) -> int:
         prompt, sampling = piped, dataclasses.replace(sampling, prompt_file=None)
     elif sampling.prompt_file:
         read_end(sampling.prompt_file, 1)  # to refuse a bad file before the model is loaded
+        if args.chat:
+            prompt = read_end(sampling.prompt_file, sys.maxsize)
+            sampling = dataclasses.replace(sampling, prompt_file=None)
 
     from steadyrun.recipes.lm.engine import load
 
     machine.apply()
     run = Path(args.target) if flags.target(args).is_run else None
-    session = _Session(load(args.target, engine), run, sampling, as_json=args.json)
+    loaded = load(args.target, engine)
+    start = _starter(args, loaded, sampling)
+    session = _Session(loaded, start, run, sampling, as_json=args.json, is_chat=args.chat)
     with contextlib.ExitStack() as stack:
         before = signal.signal(signal.SIGUSR1, lambda *_: session.clear())
         stack.callback(signal.signal, signal.SIGUSR1, before)
@@ -65,11 +72,31 @@ def execute(args: argparse.Namespace) -> int:
     return status
 
 
+def _starter(
+    args: argparse.Namespace, loaded: Loaded, sampling: Sampling
+) -> Callable[[str], Stream]:
+    """The function from a prompt to its stream."""
+    from steadyrun.models.generation.stream import stream
+    from steadyrun.recipes.lm.chat.conversation import Assistant, opening
+    from steadyrun.recipes.lm.chat.data import target_layout
+
+    if not args.chat:
+        return lambda prompt: stream(loaded.model, loaded.tokenizer, prompt, sampling)
+    assistant = Assistant(loaded.model, target_layout(flags.target(args), loaded.tokenizer))
+    return lambda prompt: assistant.answer(
+        [*opening(args.system), {"role": "user", "content": prompt}], sampling
+    )
+
+
 def _check(args: argparse.Namespace, sampling: Sampling) -> None:
     """Refuse what can be refused before the model is loaded."""
     path = sampling.prompt_file
     if bool(args.prompt) + (path is not None) + args.interactive > 1:
         raise BadInput("Give only one of --prompt, --prompt-file and --interactive.")
+    if args.system is not None and not args.chat:
+        raise BadInput("--system goes with --chat. Add it.")
+    if args.chat and not (args.prompt or path is not None or args.interactive):
+        raise BadInput("--chat answers a prompt. Give --prompt, or talk with `steadyrun chat`.")
     if args.json and sampling.limit is None:
         raise BadInput("--json prints at the end, so with --endless it needs --tokens.")
     if path is not None and path != "-" and not os.path.exists(path):  # noqa: PTH110 (never raises)
@@ -89,11 +116,18 @@ class _Session:
     """Answers prompts. `run` is where to look for the training text, if the model is a run's."""
 
     def __init__(
-        self, loaded: Loaded, run: Path | None, sampling: Sampling, *, as_json: bool
+        self,
+        loaded: Loaded,
+        start: Callable[[str], Stream],
+        run: Path | None,
+        sampling: Sampling,
+        *,
+        as_json: bool,
+        is_chat: bool,
     ) -> None:
         self.records: list[dict[str, Any]] = []
-        self._loaded, self._run = loaded, run
-        self._sampling, self._as_json = sampling, as_json
+        self._loaded, self._start, self._run = loaded, start, run
+        self._sampling, self._as_json, self._is_chat = sampling, as_json, is_chat
         self._stream: Stream | None = None
 
     def clear(self) -> None:
@@ -102,23 +136,21 @@ class _Session:
 
     def converse(self) -> int:
         """Ctrl-C cuts an answer short; at the prompt it ends the loop, as does the end of input."""
-        for prompt in _typed_lines():
+        for prompt in typed_lines():
             if (status := self.answer(prompt, obeying=False)) not in (0, 130):
                 return status
         return 0
 
     def answer(self, prompt: str, *, obeying: bool = True) -> int:
-        from steadyrun.models.generation.stream import stream
-
         sampling, tokenizer = self._sampling, self._loaded.tokenizer
-        self._stream = stream(self._loaded.model, tokenizer, prompt, sampling)
+        self._stream = self._start(prompt)
         kept = _REMEMBERED_PIECES if sampling.limit is None else None
         texts = [collections.deque[str](maxlen=kept) for _ in range(sampling.samples)]
         counts, status = [0] * sampling.samples, 0
         if sampling.endless and obeying:
             _obey_lines(self._stream)
         # The first sample is shown as it grows, and the others when all are done.
-        self._show_start(0, self._stream.prompt)
+        self._show_start(0, "" if self._is_chat else self._stream.prompt)
         try:
             with self._stream as pieces:
                 for piece in pieces:
@@ -132,7 +164,7 @@ class _Session:
             status = 143
         for sample, text in enumerate(map("".join, texts)):
             if sample:
-                self._show_start(sample, self._stream.prompt)
+                self._show_start(sample, "" if self._is_chat else self._stream.prompt)
                 self._show(text)
             self._show("\n")
             record = {"text": text, "tokens": counts[sample]}
@@ -167,7 +199,7 @@ def _report_copying(run: Path, tokenizer: Tokenizer, text: str) -> dict[str, Any
     return {"tokens": copied.tokens, "text": copied.text}
 
 
-def _typed_lines() -> Iterator[str]:
+def typed_lines() -> Iterator[str]:
     if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  # gives `input` editing and a history

@@ -14,13 +14,15 @@ class Context:
     """When it is full the older half is dropped and the rest is read again, in one pass.
 
     Positions are absolute, so a cache cannot simply be shifted. This way each token is read
-    twice in all, however long the text grows.
+    twice in all, however long the text grows. The first `kept` tokens are never dropped.
     """
 
-    def __init__(self, model: LanguageModel, prompt: Sequence[int], batch: int, size: int) -> None:
+    def __init__(
+        self, model: LanguageModel, prompt: Sequence[int], batch: int, size: int, kept: int = 0
+    ) -> None:
         self.tokens = torch.tensor([prompt], device=model.head.device).expand(batch, -1)
         self._model = model
-        self._size = size
+        self._size, self._kept = size, kept if size > kept else 0
         self._step: Callable[[Tensor], Tensor] | None = None  # set while a cache is valid
         self._training = [module for module in model.modules() if module.training]
         self._is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
@@ -28,7 +30,8 @@ class Context:
     def append(self, tokens: Tensor) -> None:
         self.tokens = torch.cat([self.tokens, tokens[:, None]], dim=1)
         if self.tokens.shape[1] > self._size:
-            self.tokens = self.tokens[:, -max(1, self._size // 2) :]
+            recent = self.tokens[:, -max(1, self._size // 2 - self._kept) :]
+            self.tokens = torch.cat([self.tokens[:, : self._kept], recent], dim=1)
             self._step = None
 
     def logits(self) -> Tensor:

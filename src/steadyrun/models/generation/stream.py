@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,7 +15,7 @@ from steadyrun.models.generation.choice import choose
 from steadyrun.models.generation.context import Context
 from steadyrun.models.generation.prompt import Prompt
 from steadyrun.models.generation.sampling import Sampling
-from steadyrun.text.tokenizer import Tokenizer
+from steadyrun.text.tokenizer import Tokenizer, last_tokens, opening_length, with_start
 
 _BETWEEN_TEXTS = "\n\n"  # how an endless stream shows the end-of-text token
 
@@ -38,10 +38,20 @@ def stream(model: LanguageModel, tokenizer: Tokenizer, prompt: str, sampling: Sa
 
 
 class Stream(Iterator[Piece]):
-    """Each token is made when it is asked for. The samples of a batch take turns."""
+    """Each token is made when it is asked for. The samples of a batch take turns.
+
+    With `answer_ends`, the prompt is a whole chat. The answer ends at any of those tokens, and
+    has no space around it.
+    """
 
     def __init__(
-        self, model: LanguageModel, tokenizer: Tokenizer, prompt: str, sampling: Sampling
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        prompt: str,
+        sampling: Sampling,
+        *,
+        answer_ends: Collection[int] | None = None,
     ) -> None:
         if (sampling.window or 0) > model.positions:
             raise BadInput(
@@ -49,6 +59,7 @@ class Stream(Iterator[Piece]):
                 f"{model.positions:,} positions. Choose a smaller one."
             )
         self._model, self._tokenizer, self._sampling = model, tokenizer, sampling
+        self._answer_ends = answer_ends
         self._size = sampling.window or model.positions
         self._prompt = Prompt(tokenizer, prompt, sampling.prompt_file, self._size)
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
@@ -83,9 +94,10 @@ class Stream(Iterator[Piece]):
 
     def _generate(self) -> Generator[Piece, None, None]:
         sampling = self._sampling
-        end = None if sampling.ignore_end else self._tokenizer.end_id
+        is_answer = self._answer_ends is not None
+        ends = () if sampling.ignore_end else self._answer_ends or self._tokenizer.stop_ids
         running = {
-            sample: _Transcript(self._tokenizer, self._prompt.ids, sampling)
+            sample: _Transcript(self._tokenizer, self._prompt.ids, sampling, trims=is_answer)
             for sample in range(sampling.samples)
         }
         window, age = self._new_window(), 0
@@ -101,7 +113,7 @@ class Stream(Iterator[Piece]):
             drawn, age = self._draw(window, index), age + 1
             for sample, transcript in list(running.items()):
                 token = drawn[sample]
-                if token != end:
+                if token not in ends:
                     yield Piece(sample, transcript.add(token), token)
                 elif sampling.endless:
                     yield Piece(sample, transcript.add_break(), token)
@@ -115,9 +127,16 @@ class Stream(Iterator[Piece]):
             yield from transcript.finish(sample)
 
     def _new_window(self) -> Context:
-        prompt, limit = self._prompt.ids, self._sampling.limit
+        tokenizer, prompt, limit = self._tokenizer, self._prompt.ids, self._sampling.limit
+        start = list(tokenizer.start_ids)
+        # A chat's template decides whether it has a first token. If so, a cut must not take it.
+        if start and (self._answer_ends is None or self.prompt.startswith(tokenizer.decode(start))):
+            prompt = with_start(tokenizer, prompt if self.prompt else [])
+            prompt = last_tokens(tokenizer, prompt, self._size)
         size = self._size if limit is None else min(self._size, len(prompt) + limit)
-        return Context(self._model, prompt, self._sampling.samples, size)
+        return Context(
+            self._model, prompt, self._sampling.samples, size, opening_length(tokenizer, prompt)
+        )
 
     def _draw(self, window: Context, index: int) -> list[int]:
         # A padded vocabulary has ids that stand for no text.
@@ -133,7 +152,10 @@ class Stream(Iterator[Piece]):
 class _Transcript:
     """The text of one sample. Whatever may yet become a stop string is held back."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], sampling: Sampling) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], sampling: Sampling, *, trims: bool
+    ) -> None:
+        self._trims, self._is_blank = trims, True
         self._stops, self._resets = sampling.stop, sampling.reset_on
         self._reach = max(map(len, self._resets), default=0)
         self._decoder = tokenizer.stream()
@@ -161,12 +183,15 @@ class _Transcript:
 
     def finish(self, sample: int) -> Iterator[Piece]:
         text = self._release(self._decoder.flush()) + self._held
-        self.is_over = True
+        text, self.is_over = text.rstrip() if self._trims else text, True
         if text:
             yield Piece(sample, text, None)
 
     def _release(self, text: str) -> str:
         text = self._held + text
+        if self._trims and self._is_blank:
+            text = text.lstrip()
+            self._is_blank = not text
         if starts := [text.index(stop) for stop in self._stops if stop in text]:
             self._held, self.is_over = "", True
             return text[: min(starts)]
@@ -176,5 +201,7 @@ class _Transcript:
             if any(stop.startswith(text[start:]) for stop in self._stops)
         )
         safe = next(doubtful, len(text))
+        if self._trims:
+            safe = len(text[:safe].rstrip())
         self._held = text[safe:]
         return text[:safe]

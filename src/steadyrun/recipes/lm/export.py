@@ -12,8 +12,17 @@ from steadyrun.errors import BadInput
 from steadyrun.models import lora
 from steadyrun.models.gpt2 import GPT2
 from steadyrun.models.pretrained import Pretrained
+from steadyrun.recipes.casting import cast_folder
 from steadyrun.recipes.job import Target
-from steadyrun.recipes.lm.loading import model_files, open_run, open_target, own_tokenizer
+from steadyrun.recipes.lm.chat.data import trained_plain
+from steadyrun.recipes.lm.loading import (
+    load_tokenizer,
+    model_files,
+    open_run,
+    open_target,
+    own_tokenizer,
+)
+from steadyrun.text.records.layout import ChatLayout
 
 _ONE_SHARD = 1 << 60  # bytes
 
@@ -25,6 +34,7 @@ def export(
     *,
     trust_remote_code: bool = False,
     base_dtype: str = "auto",
+    dtype: str = "fp32",
 ) -> None:
     """Write `target` to the new folder `out`. Adapters are merged unless `adapter` is set."""
     with new_folder(out) as folder:
@@ -33,6 +43,10 @@ def export(
         else:
             opened = open_target(target, trust_remote_code=trust_remote_code, base_dtype=base_dtype)
             _write_model(opened, folder)
+        if trained_plain(target):
+            layout = ChatLayout.choose("plain", load_tokenizer(target.name))
+            _write_files(folder, layout.files())
+        cast_folder(folder, dtype)
 
 
 def _write_model(opened: Pretrained, folder: Path) -> None:

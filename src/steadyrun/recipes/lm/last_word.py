@@ -12,7 +12,7 @@ from steadyrun.models.causal import LanguageModel
 from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.recipes.lm.prediction import Batch, Passage, predict
 from steadyrun.recipes.lm.score_settings import Score
-from steadyrun.text.tokenizer import Tokenizer
+from steadyrun.text.tokenizer import Tokenizer, last_tokens, with_start
 
 
 def read_passages(files: Iterable[Path], settings: Score) -> Iterator[tuple[str, str]]:
@@ -45,7 +45,7 @@ def last_word_window(
         raise BadInput(f"{where}: --last-word needs a passage of two words or more. Remove it.")
     if len(word) > context:
         raise BadInput(f"{where}: the last word has {len(word)} tokens. Use a longer --context.")
-    tokens = np.array(before + word, np.int64)[-context - 1 :]
+    tokens = np.array(last_tokens(tokenizer, with_start(tokenizer, before + word), context + 1))
     targets = tokens[1:].copy()
     targets[: -len(word)] = IGNORED
     return (tokens[:-1], targets), len(text[len(rest) :].encode(errors="replace"))

@@ -14,12 +14,14 @@ from steadyrun.base.intervals import Interval
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation import stream
 from steadyrun.models.generation.sampling import Sampling
+from steadyrun.recipes.lm.chat.answers import Questions
 from steadyrun.text.copying import find_copied
 from steadyrun.text.holdout import Text
 from steadyrun.text.source import counted
 from steadyrun.text.tokenizer import Tokenizer
 
 _EXCERPT = 60  # characters
+_QUOTED = 400  # characters of a question or a wanted answer
 
 
 class Sampler:
@@ -32,7 +34,9 @@ class Sampler:
         prompt: str,
         sampling: Sampling,
         every: Interval,
+        questions: Questions | None = None,
     ) -> None:
+        self._questions = questions
         self._tokenizer, self._corpus = tokenizer, corpus
         self._prompt, self._sampling, self._every = prompt, sampling, every
         self._periodic = sr.every(every, lambda run, _: self._scheduled(run))
@@ -60,8 +64,8 @@ class Sampler:
 
     def _sample(self, run: sr.Run, prompt: str, path: Path) -> str:
         with run.inference() as model:
-            texts = self._generate(run, cast(LanguageModel, model), prompt) if run.is_chief else []
-        records = [self._record(run, prompt, text) for text in texts]
+            drawn = self._draw(run, cast(LanguageModel, model), prompt) if run.is_chief else []
+        records = [self._record(run, sample) for sample in drawn]
         if not records or run.stopping:
             return ""
         for record in records:
@@ -69,7 +73,13 @@ class Sampler:
         lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         path.parent.mkdir(exist_ok=True)
         files.write(path, lines.encode(errors="replace"), durable=False)
-        return "\n\n".join(prompt + text for text in texts)
+        return "\n\n".join(record["prompt"] + record["text"] for record in records)
+
+    def _draw(self, run: sr.Run, model: LanguageModel, prompt: str) -> list[dict[str, Any]]:
+        questions, sampling = self._questions, self._sampling
+        if questions and (questions.answerer.is_chat or not prompt):
+            return questions.answer(model, prompt, sampling, lambda: run.stopping)
+        return [{"prompt": prompt, "text": text} for text in self._generate(run, model, prompt)]
 
     def _generate(self, run: sr.Run, model: LanguageModel, prompt: str) -> list[str]:
         sampling = replace(self._sampling, seed=seeds.key(run.config.seed, "sample", run.step) >> 1)
@@ -80,18 +90,26 @@ class Sampler:
             texts[piece.sample] += piece.text
         return texts
 
-    def _record(self, run: sr.Run, prompt: str, text: str) -> dict[str, Any]:
-        copied = find_copied(self._corpus, self._tokenizer, text, lambda: run.stopping)
-        return {"step": run.step, "prompt": prompt, "text": text, "copied": copied and vars(copied)}
+    def _record(self, run: sr.Run, sample: dict[str, Any]) -> dict[str, Any]:
+        copied = find_copied(self._corpus, self._tokenizer, sample["text"], lambda: run.stopping)
+        return {"step": run.step, **sample, "copied": copied and vars(copied)}
 
 
 def _path(run: sr.Run, suffix: str = "") -> Path:
     return Path(run.folder) / "samples" / f"step-{run.step:08}{suffix}.jsonl"
 
 
+def _brief(text: str) -> str:
+    return text if len(text) <= _QUOTED else f"{text[: _QUOTED // 2]} ... {text[-_QUOTED // 2 :]}"
+
+
 def _shown(record: dict[str, Any]) -> str:
+    text = record["prompt"] + record["text"]
+    if "question" in record:
+        text = f"Question: {_brief(record['question'])}\nAnswer: {text}"
+        text += f"\nWanted: {_brief(record['wanted'])}" if record["wanted"] else ""
     # An untrained model may write a screenful of blank lines. The file keeps them.
-    text = re.sub(r"\n{4,}", "\n\n\n", record["prompt"] + record["text"])
+    text = re.sub(r"\n{4,}", "\n\n\n", text)
     # Indented, so that the model's text cannot pass for one of our own messages.
     text = textwrap.indent(text, "  | ", lambda _: True)
     copied = record["copied"]

@@ -14,10 +14,14 @@ from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation.tiles import tile
 from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.recipes.job import Scoring, Target
+from steadyrun.recipes.lm.chat.data import inherited_columns
+from steadyrun.recipes.lm.chat.scoring import scoring as record_scoring
 from steadyrun.recipes.lm.last_word import last_word_loss, last_word_window, read_passages
 from steadyrun.recipes.lm.loading import load
 from steadyrun.recipes.lm.prediction import Batch, Passage, batch_size, pad, predict
 from steadyrun.recipes.lm.score_settings import LONGEST_USUAL_CONTEXT, Score
+from steadyrun.recipes.lm.windows import Opening
+from steadyrun.text.records.source import RecordSource
 from steadyrun.text.source import Source, counted
 from steadyrun.text.token_file import TokenFile
 from steadyrun.text.tokenizer import Tokenizer
@@ -32,6 +36,7 @@ class ScoringWindows:
     tokens: TokenFile
     context: int
     stride: int
+    opening: Opening
 
     def __len__(self) -> int:
         return 1 + math.ceil(max(0, len(self.tokens) - 1 - self.context) / self.stride)
@@ -39,10 +44,10 @@ class ScoringWindows:
     def __getitem__(self, index: int) -> Passage:
         start = index * self.stride
         ids = self.tokens.ids[start : start + self.context + 1].astype(np.int64)
-        targets = np.where(self.tokens.trained(start + 1, start + len(ids)), ids[1:], IGNORED)
+        targets = ids[1:].copy()
         if index:
             targets[: self.context - self.stride] = IGNORED
-        return ids[:-1], targets
+        return self.opening.before(ids[:-1], targets)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,13 @@ def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
     source = Source.find(data, settings)
     if settings.quantize and settings.base_dtype not in ("auto", "fp32"):
         raise BadInput("--quantize int8 starts from fp32. Leave out --base-dtype.")
+    settings = inherited_columns(target, source.files, settings)
+    records = None if settings.last_word else RecordSource.of(source, settings)
+    if not records and (settings.generate or settings.names_columns):
+        raise BadInput(
+            f"{source.label} holds no prompts with answers. Leave out --generate, "
+            "--prompt-column and --answer-column, or give a table of records."
+        )
     loaded = load(
         target,
         trust_remote_code=settings.trust_remote_code,
@@ -82,12 +94,16 @@ def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
             f"--context {context} is longer than the {model.positions} positions of "
             f"{target.name}. Use {model.positions} or less."
         )
-    plan = _last_words if settings.last_word else _all_tokens
-    evaluation, amounts = plan(source, loaded.tokenizer, context, settings)
+    if records:
+        made = record_scoring(target, loaded, records, settings)
+    else:
+        plan = _last_words if settings.last_word else _all_tokens
+        evaluation, amounts = plan(source, loaded.tokenizer, context, settings)
+        made = Scoring(model, evaluation, amounts.present)
     if settings.quantize:
         tile(model, int8=True)
         model.register_forward_pre_hook(_refuse_other_devices)
-    return Scoring(model, evaluation, amounts.present)
+    return made
 
 
 def _all_tokens(
@@ -97,11 +113,13 @@ def _all_tokens(
     if stride > context:
         raise BadInput(f"--stride {stride} would skip tokens. Use the context, {context}, or less.")
     tokens = source.tokens(tokenizer)
-    amounts = _measure(tokens, tokenizer)
+    opening = Opening.of(tokenizer, context)
+    amounts = _measure(tokens, tokenizer, opening)
     if not amounts.tokens:
         raise BadInput(f"{source.label} has no token to predict after its first. Give more text.")
     say(f"{source.describe(tokens)}; windows of {context:,}, {stride:,} apart")
-    windows = ScoringWindows(tokens, context, stride)
+    length = context - len(opening.ids)
+    windows = ScoringWindows(tokens, length, min(stride, length), opening)
     size = batch_size(context)
     return sr.Eval(windows, _token_loss, count=_targets, collate=pad, batch_size=size), amounts
 
@@ -124,7 +142,7 @@ def _last_words(
     )
 
 
-def _measure(file: TokenFile, tokenizer: Tokenizer) -> _Amounts:
+def _measure(file: TokenFile, tokenizer: Tokenizer, opening: Opening) -> _Amounts:
     """The tokens that are predicted, and the bytes of their text. An end of text has none."""
 
     def length(ids: Any) -> int:
@@ -132,7 +150,7 @@ def _measure(file: TokenFile, tokenizer: Tokenizer) -> _Amounts:
 
     tokens = size = 0
     for start in range(1, len(file), _BLOCK):
-        trained = file.trained(start, min(start + _BLOCK, len(file)))
+        trained = ~np.isin(file.ids[start : start + _BLOCK], opening.unpredicted)
         edges = start + np.flatnonzero(np.diff(trained, prepend=False, append=False))
         for first, end in edges.reshape(-1, 2).tolist():
             tokens += end - first

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from steadyrun.base.intervals import check_interval
 from steadyrun.base.settings import Settings, setting
 from steadyrun.models.generation.sampling import BaseDtype, base_dtype_setting
-from steadyrun.readers.settings import Reading
 from steadyrun.recipes.lm.score_settings import Score
+from steadyrun.text.records.settings import RecordReading
 
 __all__ = ["DEFAULT_MODEL", "Score", "Train", "parse_shares"]
 
 DEFAULT_MODEL = "openai-community/gpt2"
+SCRATCH = "scratch"
 
 
 def parse_shares(items: tuple[str, ...]) -> dict[str, float]:
@@ -27,7 +28,7 @@ def parse_shares(items: tuple[str, ...]) -> dict[str, float]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(Reading):
+class Train(RecordReading):
     # Model
     model: str = setting(
         DEFAULT_MODEL, "a hub name, a folder, a run, or scratch", metavar="NAME|FOLDER|scratch"
@@ -42,9 +43,19 @@ class Train(Reading):
     lora: int | None = setting(None, "train adapters of this rank alone", least=1, metavar="RANK")
     base_dtype: BaseDtype = base_dtype_setting()
     trust_remote_code: bool = setting(False, "run the code that comes with the model")
+    lora_alpha: float | None = setting(
+        None, "adapters count for this over their rank; else twice the rank", above=0
+    )
+    lora_targets: tuple[str, ...] = setting(
+        (),
+        "layers that get adapters, such as q_proj,v_proj; else every matrix in the blocks",
+        metavar="NAME,...",
+    )
 
     # Training
-    context: int | None = setting(None, "tokens in a training window", least=1)
+    context: int | None = setting(
+        None, "tokens in a training window; for records, else enough for the longest", least=1
+    )
     recut: bool | None = setting(
         None,
         "slide each window at random, for new cuts each epoch; on unless --epochs is 1 or less",
@@ -58,14 +69,22 @@ class Train(Reading):
     dropout: float | None = setting(None, "dropout rate", least=0, below=1)
     noise: float = setting(0.0, "chance that an input token is replaced at random", least=0, most=1)
     recompute: bool = setting(False, "save memory by running each block again for its gradient")
+    beta: float | None = setting(
+        None, "how closely preference pairs hold the model to its start; else 0.1", above=0
+    )
 
     # Samples
     sample_every: int | str | None = setting(
         None, "how often to sample; else set by the sizes", check=check_interval, metavar="INTERVAL"
     )
-    sample_prompt: str = setting("", "the text that samples continue")
+    sample_prompt: str = setting("", "the text that samples continue, or answer in a run on chats")
     sample_tokens: int | None = setting(None, "tokens in a sample; else set by the sizes", least=1)
     samples: int = setting(1, "how many samples each time", least=1, most=1024)
+
+    @property
+    def adapted_layers(self) -> list[str]:
+        names = {name.strip() for item in self.lora_targets for name in item.split(",")}
+        return sorted(names - {"", "all-linear"})
 
 
 @dataclass(frozen=True, kw_only=True)

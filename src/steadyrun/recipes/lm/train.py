@@ -1,122 +1,231 @@
-"""`steadyrun train lm`: text and a model, made into a job."""
+"""`steadyrun train lm`: text or records and a model, made into a job."""
 
-import contextlib
+import dataclasses
 import functools
-import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import steadyrun as sr
 from steadyrun.base import console
 from steadyrun.errors import BadInput
-from steadyrun.models import hub
+from steadyrun.models import frozen
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation.sampling import Sampling
 from steadyrun.models.kernels import matmul
-from steadyrun.models.pretrained import full_name
-from steadyrun.readers import kind
 from steadyrun.recipes.job import Job, Request
 from steadyrun.recipes.lm import defaults, loading
-from steadyrun.recipes.lm.loading import named_tokenizer
+from steadyrun.recipes.lm.chat import defaults as record_defaults
+from steadyrun.recipes.lm.chat import released
+from steadyrun.recipes.lm.chat.batches import with_noise
+from steadyrun.recipes.lm.chat.data import Data, Preview, fitting_context, with_context
+from steadyrun.recipes.lm.chat.training import RecordTraining
 from steadyrun.recipes.lm.samples import Sampler
-from steadyrun.recipes.lm.settings import DEFAULT_MODEL, Train, parse_shares
-from steadyrun.recipes.lm.windows import (
-    Answers,
-    Batch,
-    Mixture,
-    Windows,
-    collate,
-    count_targets,
-    windows_of,
-)
-from steadyrun.text.corpus import ASSET, VAL, Corpus, Sources
-from steadyrun.text.source import CHAR, Source
+from steadyrun.recipes.lm.settings import Train, parse_shares
+from steadyrun.recipes.lm.windows import Batch, Mixture, Windows, collate, count_targets
+from steadyrun.text.corpus import VAL, Corpus, Sources
+from steadyrun.text.records.sets import Records
+from steadyrun.text.source import CHAR, Source, counted
 from steadyrun.text.tokenizer import Tokenizer
-from steadyrun.text.vocabulary import Vocabulary
 
 _USUAL_POSITIONS = 1024  # few models have fewer
+
+_Sets = Mapping[str, Windows | Records]
 
 
 def prepare(request: Request, settings: Train) -> Job:
     sources = Sources.find(request.data, request.common.val, settings)
     sources.check_shares(given_shares := parse_shares(settings.share))
-    loaded, context = _model(request, settings, sources.all)
-    model, tokenizer = loaded.model, loaded.tokenizer
-    corpus = Corpus.load(sources, tokenizer, request.common.val_fraction)
+    data = Data.open(sources, settings, request.assets)
+    loaded, context, records = _model_and_records(request, settings, data)
+    model, tokenizer, fraction = loaded.model, loaded.tokenizer, request.common.val_fraction
+    corpus = Corpus.load(sources, tokenizer, fraction, records, by_place=data.decisions.is_released)
+    carried = released.identity(request.identity, data, corpus, tokenizer, fraction)
 
     # One pass should see every token once, which only windows that stay in place do.
     recut = (request.chosen.get("epochs") or 2) > 1 if settings.recut is None else settings.recut
-    train = {name: windows_of(text, context, recut=recut) for name, text in corpus.train.items()}
-    held = {name: windows_of(text, context) for name, text in corpus.held.items()}
+    train = _datasets(corpus.train, context, tokenizer, recut=recut)
+    held = _datasets(corpus.held, context, tokenizer, recut=False)
     is_mixed = len(train) > 1 and bool(held) and not sources.val
-    scored = [len(windows) for windows in held.values()]
-    sizes = defaults.Sizes.of(
-        model, context, sum(map(len, train.values())), scored * (1 + is_mixed)
-    )
-    values = defaults.choose(request, settings, sizes) | {"context": context, "recut": recut}
+    is_mixed = is_mixed and not any(each.is_pairs for each in records.values())
+    values = _defaults(request, settings, model, context, train, [*held.values()] * (1 + is_mixed))
+    values |= {"context": context, "recut": recut}
     if held and VAL not in held and not is_mixed:
         values["best"] = f"{next(iter(held))}/loss:min"
 
+    layout = data.layout(tokenizer) if records else None
+    on_records = _of_records(held) + _of_records(train)
+    training = layout and RecordTraining(request, settings, model, layout, on_records)
     shares = corpus.shares(given_shares)
-    loss = functools.partial(_loss, noise=settings.noise, vocab_size=tokenizer.vocab_size)
+    if records and not given_shares:  # a step takes as many records as it would windows
+        shares = {name: len(each) / sum(map(len, train.values())) for name, each in train.items()}
     tasks = {
-        name: sr.Task(
-            windows, loss, count=count_targets, collate=collate, share=shares[name], unit="tokens"
-        )
-        for name, windows in train.items()
+        name: training.task(each, shares[name])
+        if training and isinstance(each, Records)
+        else _text_task(each, shares[name], settings.noise, tokenizer.vocab_size)
+        for name, each in train.items()
     }
     sampler = Sampler(
         tokenizer,
-        list(corpus.train.values()),
+        list(corpus.texts.values()),
         settings.sample_prompt,
         Sampling(tokens=values["sample_tokens"], samples=settings.samples),
         settings.sample_every or values["sample_every"],
+        training.questions(on_records[0]) if training and _of_records(train) else None,
     )
     identity = {"context": context, "recut": recut, "noise": settings.noise, "share": given_shares}
+    examples = values.get("eval_examples", 0)
     return Job(
         model=model,
         tasks=tasks if len(tasks) > 1 else next(iter(tasks.values())),
-        evals=_evals(held, shares if is_mixed else None, values.get("eval_examples", 0)),
+        evals=_evals(held, shares if is_mixed else None, examples, training),
         defaults=values,
-        identity=loaded.identity | identity,
-        assets={ASSET: corpus.asset} | loaded.assets,
-        hooks={"sample": sr.reporting(sampler)},
+        identity=loaded.identity | identity | (training.identity if training else {}) | carried,
+        assets=loaded.assets | corpus.asset | data.decided(layout, records),
+        hooks={
+            "plan": functools.partial(_say_plan, train),
+            **(training.hooks if training else {}),
+            "sample": sr.reporting(sampler),
+        },
         machine={"training kernel": matmul.training_kernel()},
         freeze_names=loaded.freeze_names,
         save_frozen=loaded.save_frozen,
     )
 
 
+def _datasets(
+    parts: Mapping[str, Any], context: int, tokenizer: Tokenizer, *, recut: bool
+) -> _Sets:
+    return {
+        name: part if isinstance(part, Records) else Windows(part, context, tokenizer, recut=recut)
+        for name, part in parts.items()
+    }
+
+
+def _of_records(sets: _Sets) -> list[Records]:
+    return [each for each in sets.values() if isinstance(each, Records)]
+
+
+def _defaults(
+    request: Request,
+    settings: Train,
+    model: LanguageModel,
+    context: int,
+    train: _Sets,
+    held: list[Windows | Records],
+) -> dict[str, Any]:
+    scored = [len(each) for each in held]
+    if len(_of_records(train)) == len(train):
+        return record_defaults.choose(request, settings, model, _of_records(train), scored)
+    sizes = defaults.Sizes.of(model, context, sum(map(len, train.values())), scored)
+    return defaults.choose(request, settings, sizes)
+
+
+def _text_task(windows: Any, share: float, noise: float, vocab_size: int) -> sr.Task:
+    loss = functools.partial(_loss, noise=noise, vocab_size=vocab_size)
+    return sr.Task(windows, loss, count=count_targets, collate=collate, share=share, unit="tokens")
+
+
 def _loss(model: LanguageModel, batch: Batch, noise: float = 0.0, vocab_size: int = 0) -> Tensor:
     tokens, targets = batch
-    if noise:
-        replaced = torch.rand(tokens.shape, device=tokens.device) < noise
-        tokens = torch.where(replaced, torch.randint_like(tokens, vocab_size), tokens)
-    return model.loss(tokens, targets)
+    return model.loss(with_noise(tokens, noise, vocab_size), targets)
+
+
+def _say_plan(train: _Sets, run: sr.Run, event: sr.events.Event) -> None:
+    if not isinstance(event, sr.events.Start):
+        return
+    config, size = run.config, sum(map(len, train.values()))
+    trained = sum(p.numel() for p in run.model.parameters() if p.requires_grad)
+    total, batch = frozen.count_weights(run.model), config.batch_size or 1
+    steps = math.ceil(config.epochs * size / batch) if config.epochs else config.steps
+    length = "until it is stopped"
+    if isinstance(steps, int):
+        epochs = f"{config.epochs or steps * batch / size:.3g}"
+        length = f"for {epochs} epoch{'' if epochs == '1' else 's'}: {counted(steps, 'step')}"
+    console.say(
+        f"Training {trained:,} of {total:,} parameters on {counted(size, _noun(*train.values()))}, "
+        f"{length}, in batches of {batch:,}."
+    )
+
+
+def _noun(*sets: object) -> str:
+    nouns = {{Records: "record", Windows: "window"}.get(type(each), "example") for each in sets}
+    return nouns.pop() if len(nouns) == 1 else "example"
+
+
+def _model_and_records(
+    request: Request, settings: Train, data: Data
+) -> tuple[loading.Loaded, int, dict[Source, Records]]:
+    """Records are read before the weights, so that a bad one is refused at once."""
+    _check_adapters(settings, request.assets)
+    is_scratch = settings.model == loading.SCRATCH
+    is_long = (settings.context or 0) > _USUAL_POSITIONS
+    preview = Preview(None, {})
+    if data.of_records or (is_long and not request.assets):
+        preview = Preview.of(settings.model, request.assets)
+    positions = settings.positions or (settings.context if is_scratch else preview.positions)
+    _check_context(settings.context, positions)
+    name = data.tokenizer_name()
+    given = data.characters() if name == CHAR else loading.load_tokenizer(name) if name else None
+
+    if data.of_records and (tokenizer := given or preview.tokenizer):
+        records = data.records(data.layout(tokenizer), positions)
+        if is_scratch and not positions:
+            settings = dataclasses.replace(settings, context=fitting_context(records, None))
+        is_pairs = any(each.is_pairs for each in records.values())
+        if is_pairs and preview.has_dropout and settings.dropout is None:
+            # With dropout the model would differ from its reference before it had learnt anything.
+            settings = dataclasses.replace(settings, dropout=0.0)
+    loaded, context = _model(request, settings, given)
+    records = {}
+    if data.of_records:
+        positions = loaded.model.positions
+        records = data.records(data.layout(loaded.tokenizer), positions)
+        if not settings.context:
+            has_text = len(records) < len(data.sources.all)
+            context = max(fitting_context(records, positions), context if has_text else 0)
+    is_pairs = any(each.is_pairs for each in records.values())
+    if settings.beta and not is_pairs:
+        raise BadInput("--beta is for preference pairs, and the data has none. Leave it out.")
+    if settings.noise and is_pairs:
+        raise BadInput("--noise would part the model from its reference. Leave it out.")
+    return loaded, context, with_context(records, context, loaded.tokenizer)
+
+
+def _check_adapters(settings: Train, assets: Mapping[str, bytes]) -> None:
+    if (settings.lora_alpha or settings.lora_targets) and not settings.lora:
+        raise BadInput("--lora-alpha and --lora-targets go with --lora RANK. Add it.")
+    if assets and (origin := loading.Origin.read(assets)).lora and settings.lora == origin.lora:
+        usual = 2 * origin.lora
+        was = origin.lora_alpha or usual, list(origin.lora_targets)
+        if was != (settings.lora_alpha or usual, settings.adapted_layers):
+            raise BadInput(
+                f"This run's adapters have an alpha of {was[0]:g}, and are on "
+                f"{','.join(was[1]) or 'every matrix'}, which cannot change. Leave out "
+                "--lora-alpha and --lora-targets, or name another folder for a new run."
+            )
 
 
 def _model(
-    request: Request, settings: Train, sources: Sequence[Source]
+    request: Request, settings: Train, tokenizer: Tokenizer | None
 ) -> tuple[loading.Loaded, int]:
-    """The model and the length of its windows. Both are checked before any text is tokenised."""
+    """The model and the length of its windows of text."""
     positions = settings.positions
     if settings.model == loading.SCRATCH:
         positions = positions or settings.context
-    elif not (positions or request.assets) and (settings.context or 0) > _USUAL_POSITIONS:
-        _check_context(settings.context, _positions_on_hub(settings.model))
-    _check_context(settings.context, positions)
     loaded = loading.for_training(
         settings.model,
-        tokenizer=_tokenizer(settings, sources, request.assets),
+        tokenizer=tokenizer,
         layers=settings.layers,
         heads=settings.heads,
         width=settings.width,
         positions=positions,
         dropout=settings.dropout,
         lora=settings.lora,
+        lora_alpha=settings.lora_alpha,
+        lora_targets=settings.adapted_layers,
         trust_remote_code=settings.trust_remote_code,
         assets=request.assets,
         base_dtype=settings.base_dtype,
@@ -130,16 +239,6 @@ def _model(
     return loaded, settings.context or usual
 
 
-def _positions_on_hub(name: str) -> int | None:
-    """What a model's config states, which spares a download of weights that would be refused."""
-    if not hub.is_path(name := full_name(name)):
-        with contextlib.suppress(OSError, ValueError):
-            config = json.loads((hub.fetch(name, ["config.json"])[0] / "config.json").read_bytes())
-            positions: int | None = config.get("n_positions", config.get("max_position_embeddings"))
-            return positions
-    return None
-
-
 def _check_context(context: int | None, positions: int | None) -> None:
     if context and positions and context > positions:
         raise BadInput(
@@ -148,40 +247,26 @@ def _check_context(context: int | None, positions: int | None) -> None:
         )
 
 
-def _tokenizer(
-    settings: Train, sources: Sequence[Source], assets: Mapping[str, bytes]
-) -> Tokenizer | None:
-    """None leaves the choice to the model, or to the assets of an earlier start."""
-    name = settings.tokenizer
-    if assets and (name is None or (name == CHAR and Vocabulary.read(assets).is_characters)):
-        return None
-    if name is None and settings.model == loading.SCRATCH:
-        made_by = [file.notes.get("tokenizer") for source in sources for file in source.encoded]
-        has_ids = any(kind(path) == "tokens" for source in sources for path in source.files)
-        name = made_by[0] if made_by else DEFAULT_MODEL if has_ids else CHAR
-    return None if name is None else named_tokenizer(name, sources)
-
-
 def _evals(
-    held: Mapping[str, Windows | Answers], shares: Mapping[str, float] | None, examples: int
+    held: _Sets, shares: Mapping[str, float] | None, examples: int, training: RecordTraining | None
 ) -> dict[str, sr.Eval]:
     """Each held-out set. With `shares` also `val`, their mixture, which picks the best weights."""
-    sets: dict[str, Any] = dict(held)
-    if shares:
-        sets[VAL] = Mixture(list(held.values()), [shares[name] for name in held], examples)
-    for name, windows in held.items():
-        if examples < len(windows):
+    evals = {}
+    for name, each in held.items():
+        evals[name] = training.eval(each) if training and isinstance(each, Records) else _eval(each)
+        if examples < len(each):
+            evals[name] = dataclasses.replace(evals[name], examples=examples)
             console.say(
-                f"Scoring {examples:,} of the {len(windows):,} windows of {name}; "
+                f"Scoring {examples:,} of the {counted(len(each), _noun(each))} of {name}; "
                 "--eval-examples sets how many."
             )
-    return {
-        name: sr.Eval(
-            windows,
-            _loss,
-            count=count_targets,
-            collate=collate,
-            examples=examples if examples < len(windows) else None,
-        )
-        for name, windows in sets.items()
-    }
+    if shares:
+        mixture = Mixture(list(held.values()), [shares[name] for name in held], examples)
+        evals[VAL] = training.mixture(mixture) if training else _eval(mixture)
+        if examples < len(mixture):
+            evals[VAL] = dataclasses.replace(evals[VAL], examples=examples)
+    return evals
+
+
+def _eval(windows: Any) -> sr.Eval:
+    return sr.Eval(windows, _loss, count=count_targets, collate=collate)

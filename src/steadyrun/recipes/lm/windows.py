@@ -1,7 +1,9 @@
 """A text as a dataset of windows. An example is its tokens and the targets, already shifted."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -11,9 +13,32 @@ from torch import Tensor
 from steadyrun.base import files
 from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.text.holdout import Text
+from steadyrun.text.tokenizer import Tokenizer
 
-Example = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]
+Ids = npt.NDArray[np.int64]
+Example = tuple[Ids, Ids]
 Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The beginning-of-text token, without which some models fail. Every window has it."""
+
+    ids: tuple[int, ...]
+    unpredicted: tuple[int, ...]  # the same, unless it also ends a text
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, context: int) -> Self:
+        start = tokenizer.start_ids
+        unpredicted = tuple(token for token in start if token != tokenizer.end_id)
+        return cls(start if context > len(start) else (), unpredicted)
+
+    def before(self, tokens: Ids, targets: Ids) -> Example:
+        if self.unpredicted:
+            targets = np.where(np.isin(targets, self.unpredicted), IGNORED, targets)
+        if tuple(tokens[: len(self.ids)]) == self.ids:
+            return tokens, targets
+        return np.append(self.ids, tokens), np.append([IGNORED] * len(self.ids), targets)
 
 
 class Windows:
@@ -22,49 +47,31 @@ class Windows:
     With `recut`, each slides by a random amount, so that no two epochs have the same cuts.
     """
 
-    def __init__(self, text: Text, context: int, *, recut: bool = False) -> None:
+    def __init__(
+        self, text: Text, context: int, tokenizer: Tokenizer, *, recut: bool = False
+    ) -> None:
         self.text, self.context, self.recut = text, context, recut
         self.fingerprint = text.fingerprint
+        self._opening = Opening.of(tokenizer, context)
+        self._length = context - len(self._opening.ids)
 
     def __len__(self) -> int:
-        return -(-(len(self.text) - 1) // self.context)
+        return -(-(len(self.text) - 1) // self._length)
 
     def __getitem__(self, index: int) -> Example:
-        start = range(len(self))[index] * self.context
+        length = self._length
+        start = range(len(self))[index] * length
         if self.recut:
-            start += random.randrange(self.context) - self.context // 2  # seeded by the runner
-            start = max(0, min(start, len(self.text) - 1 - self.context))
-        ids = self.text.ids(start, start + self.context + 1)
-        return ids[:-1], ids[1:]
-
-
-class Answers:
-    """Windows over records with prompts. Each answer token is a target once, and no window is idle.
-
-    Short records are packed whole. Of a long prompt, the end is kept.
-    """
-
-    def __init__(self, text: Text, context: int) -> None:
-        self.text = text
-        self.fingerprint = text.fingerprint
-        self._windows = np.fromiter(_pack(text, context), np.dtype((np.int64, 3)))
-
-    def __len__(self) -> int:
-        return len(self._windows)
-
-    def __getitem__(self, index: int) -> Example:
-        start, first_target, stop = self._windows[index]
-        ids, trained = self.text.ids(start, stop), self.text.trained(start, stop)
-        trained[: first_target - start] = False
-        return ids[:-1], np.where(trained, ids, IGNORED)[1:]
+            start += random.randrange(length) - length // 2  # seeded by the runner
+            start = max(0, min(start, len(self.text) - 1 - length))
+        ids = self.text.ids(start, start + length + 1)
+        return self._opening.before(ids[:-1], ids[1:])
 
 
 class Mixture:
-    """Evenly spaced windows of several sets, `total` in all and in proportion to `shares`."""
+    """Evenly spaced examples of several sets, `total` in all and in proportion to `shares`."""
 
-    def __init__(
-        self, sets: Sequence[Windows | Answers], shares: Sequence[float], total: int
-    ) -> None:
+    def __init__(self, sets: Sequence[Any], shares: Sequence[float], total: int) -> None:
         weights = [share / sum(shares) for share in shares]
         most = min(total, *(len(s) / w for s, w in zip(sets, weights, strict=True) if w))
         counts = [max(1, round(most * weight)) if weight else 0 for weight in weights]
@@ -78,13 +85,9 @@ class Mixture:
     def __len__(self) -> int:
         return len(self._members)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> Any:
         windows, place = self._members[index]
         return windows[place]
-
-
-def windows_of(text: Text, context: int, *, recut: bool = False) -> Windows | Answers:
-    return Answers(text, context) if len(text.file.prompts) else Windows(text, context, recut=recut)
 
 
 def collate(examples: Sequence[Example]) -> Batch:
@@ -98,25 +101,3 @@ def collate(examples: Sequence[Example]) -> Batch:
 
 def count_targets(batch: Batch) -> int:
     return int(torch.count_nonzero(batch[1] != IGNORED))
-
-
-def _pack(text: Text, context: int) -> Iterator[tuple[int, int, int]]:
-    """The start, the first target and the stop of each window."""
-    records = np.append(0, text.place(text.file.ends))
-    edges = np.concatenate([[0], text.place(text.file.prompts), [len(text)]]).reshape(-1, 2)
-    answer_starts, answer_stops = edges[edges[:, 0] < edges[:, 1]].T.copy()
-    done = 1  # the first token follows nothing
-    while (answer := answer_stops.searchsorted(done, "right")) < len(answer_stops):
-        first = max(done, answer_starts[answer])
-        record = records.searchsorted(first, "right")
-        end = min(answer_stops[answer], records[record])
-        # As much of the record as fits with its answer. A long answer still sees some of it.
-        room = context // 2 if first == answer_starts[answer] else context // 4
-        start = min(first - 1, max(records[record - 1], min(end - 1 - context, first - room)))
-        stop = min(start + context + 1, len(text))
-        if (last_whole := records[records.searchsorted(stop, "right") - 1]) >= end:
-            stop = last_whole
-        elif stop > end:  # in a long chat, a later answer waits for a window that shows its prompt
-            stop = max(end, answer_stops[answer_stops.searchsorted(stop, "right") - 1])
-        yield start, first, stop
-        done = stop

@@ -1,0 +1,50 @@
+"""Values for the settings that a run on records leaves open."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from steadyrun.base import launcher
+from steadyrun.models.causal import LanguageModel
+from steadyrun.recipes.job import Request
+from steadyrun.recipes.lm import defaults
+from steadyrun.recipes.lm.settings import Train
+from steadyrun.text.records.sets import Records
+
+_SMALLEST_BATCH, _LARGEST_BATCH = 8, 64
+_ENOUGH_STEPS = 200  # in an epoch; more records than that needs make the batch larger
+_FEWEST_SCORED = 64  # records
+_PAIRS_RATE = 0.1  # of the usual rate, since nothing but the reference holds the model back
+
+
+def choose(
+    request: Request,
+    settings: Train,
+    model: LanguageModel,
+    train: Sequence[Records],
+    scored: list[int],
+) -> dict[str, Any]:
+    """As for windows of the records' mean length, with memory planned for the long ones."""
+    costs = np.concatenate([records.costs(model.packing_limit > 0) for records in train])
+    count, processes = len(costs), launcher.place().size
+    usual = max(
+        _SMALLEST_BATCH, min(2 ** int(math.log2(count / _ENOUGH_STEPS + 1)), _LARGEST_BATCH)
+    )
+    batch = request.chosen.get("batch_size") or max(min(usual, count), processes)
+    request = replace(request, chosen={**request.chosen, "batch_size": batch})
+
+    def values_for(length: float) -> dict[str, Any]:
+        sizes = defaults.Sizes.of(model, math.ceil(length), count, scored)
+        return defaults.choose(request, settings, sizes)
+
+    values = values_for(costs.mean())
+    if scored and request.common.eval_examples is None and values["eval_examples"] < _FEWEST_SCORED:
+        request = replace(request, common=replace(request.common, eval_examples=_FEWEST_SCORED))
+        values = values_for(costs.mean())
+    values["micro_batch_size"] = values_for(float(np.quantile(costs, 0.9))).get("micro_batch_size")
+    if train[0].is_pairs:
+        values["lr"] = float(f"{values['lr'] * _PAIRS_RATE:.2g}")
+    return values
