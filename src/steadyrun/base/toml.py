@@ -15,8 +15,6 @@ _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+
 
 def loads(text: str) -> dict[str, Any]:
     """As `tomllib.loads`; past a limit it raises `ValueError` too."""
-    if len(text) > _LONGEST:
-        raise ValueError(f"it is longer than the limit of {_LONGEST:,} characters")
     if _DEEP_KEY.search(text):
         raise ValueError("a key has more than the limit of 100 parts")
     values = tomllib.loads(text)
@@ -35,6 +33,8 @@ def read_config(path: str) -> dict[str, Any]:
     except BadInput as error:
         raise BadInput(f"{decoding.cause(error)}. Give --config a TOML file in UTF-8.") from None
     try:
+        if len(text) > _LONGEST:
+            raise ValueError(f"it is longer than the limit of {_LONGEST:,} characters")
         return loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}.") from None

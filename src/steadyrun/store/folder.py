@@ -8,12 +8,11 @@ import operator
 import os
 import re
 import secrets
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from steadyrun.base import files
+from steadyrun.base import files, toml
 from steadyrun.errors import BadInput, Damaged
 
 FORMAT = 1
@@ -196,7 +195,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def parse_toml(content: bytes) -> dict[str, Any]:
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return tomllib.loads(content.decode(encoding, "surrogateescape"))
+    return toml.loads(content.decode(encoding, "surrogateescape"))
 
 
 def _parity(content: bytes) -> int:
