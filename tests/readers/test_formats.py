@@ -93,7 +93,7 @@ def test_a_sheet_may_have_a_title_gaps_dates_and_neighbours(tmp_path, capsys):
     ]
     for row in [*rows, [], ["Not for me"]]:
         sheet.append(row)
-    book.create_sheet("Notes").append(["Ask Ann"])
+    book.create_sheet("Notes", 0).append(["Ask Ann"])
     book.save(tmp_path / "a.xlsx")
     assert cells_of(tmp_path / "a.xlsx") == [
         {"Text": "So good", "Stars": 4.5, "Day": "2024-03-01"},

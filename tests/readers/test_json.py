@@ -95,6 +95,7 @@ def test_a_broken_line_is_named(save, number, broken):
         ('[{"text": "a"}', r"a\.json:1: .*not valid JSON"),
         ('{"train": [{"a": 1}], "test": [{"a": 2}]}', r"several lists \(train, test\)"),
         ("[]", "no records"),
+        ("null\n" * 2000, "limit of 1,000 blank rows"),
         ('[{"a": ' + "[" * 101 + "]" * 101 + "}]", "limit of 100 levels"),
         ("[" * 100_000, "limit of 100 levels"),
         ('["' + "x" * 600_000, r"a\.json: .*limit of 200,000 characters"),
@@ -109,5 +110,6 @@ def test_broken_unclear_and_outsize_json_is_refused(save, piece, monkeypatch, co
     piece(10_000)
     monkeypatch.setattr(limits, "RECORD", 200_000)
     monkeypatch.setattr(limits, "WHOLE", 200_000)
+    monkeypatch.setattr(limits, "BLANKS", 1000)
     with pytest.raises(BadInput, match=message):
         cells_of(save("a.json", content))

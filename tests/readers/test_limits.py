@@ -60,6 +60,7 @@ def bombs():
         "many.parquet": (parquet(repeated("a", 10**7), row_group_size=10**7), "unpacks past"),
         "blank.csv.gz": (gzip.compress(b"text\nwords\n") + blank, "1,100,000 blank rows"),
         "blank.jsonl.gz": (blank, "1,100,000 blank rows"),
+        "blank.txt.gz": (blank, "1,100,000 blank rows"),
         "long.csv.gz": (long, "50,000,000 characters"),
         "long.json.gz": (gzip.compress(b'["') + long, "50,000,000 characters"),
         "deep.json.gz": (gzip.compress(b"[" * 10**7), "100 levels"),

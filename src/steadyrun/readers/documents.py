@@ -8,6 +8,7 @@ from pathlib import Path
 
 from steadyrun.base import console
 from steadyrun.base.decoding import AnyPath, encoding_name
+from steadyrun.readers import limits
 from steadyrun.readers.dialogue import as_text
 from steadyrun.readers.formats import kind
 from steadyrun.readers.parts import Document, Part, Streamed
@@ -42,9 +43,17 @@ def read_documents(path: AnyPath, options: Reading | None = None) -> Documents:
 
 
 def _from_text(path: Path, encoding: str) -> Documents:
+    def parts() -> Iterator[Part]:
+        blank = 0
+        for piece in read_text(path, encoding):
+            blank = blank + piece.count("\n") if piece.isspace() else 0
+            if blank > limits.BLANKS:
+                raise limits.too_blank(str(path))
+            yield Part(piece)
+
     def read() -> Iterator[Document]:
         if any(read_text(path, encoding)):
-            yield Document(str(path), Streamed(lambda: map(Part, read_text(path, encoding))))
+            yield Document(str(path), Streamed(parts))
 
     return Documents(f"{encoding_name(encoding)}, plain text", read)
 
@@ -56,10 +65,11 @@ def _from_table(table: Table, wanted: str | None) -> Documents:
     def read() -> Iterator[Document]:
         empty, first = 0, ""
         for row in table:
-            if (text := as_text(row.where, column, row.cells[column])).strip():
-                yield Document(row.where, (Part(text),))
+            where = row.where
+            if (text := as_text(where, column, row.cells[column])).strip():
+                yield Document(where, (Part(text),))
             else:
-                empty, first = empty + 1, first or row.where
+                empty, first = empty + 1, first or where
         if empty:
             table.left_out["with no text"] = empty
             others = f" and {empty - 1:,} more" if empty > 1 else ""

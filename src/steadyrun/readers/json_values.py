@@ -11,6 +11,7 @@ from steadyrun.readers import limits
 from steadyrun.readers.text import filled_lines, read_text
 
 _DECODER = json.JSONDecoder()
+_NESTED = frozenset({dict, list})
 _START = re.compile(r"[^\s\ufeff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Python writes NaN and halves of emoji. `json` reads both, and `ijson` neither.
@@ -38,7 +39,14 @@ def parse(path: Path, text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
 
 def parse_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     for number, line in filled_lines(path, encoding):
-        yield from parse(path, line, number)
+        try:  # the usual line, at half the cost
+            value, end = _DECODER.raw_decode(line)
+        except (ValueError, RecursionError):
+            value, end = None, 0
+        if end == len(line) and not _has_surrogates(line):
+            yield number, value
+        else:
+            yield from parse(path, line, number)
 
 
 def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
@@ -68,13 +76,16 @@ def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
     yield from found
 
 
-def check_depth(path: Path, line: int, level: list[Any]) -> None:
+def check_depth(path: Path, line: int, record: dict[str, Any]) -> None:
+    if _NESTED.isdisjoint(map(type, record.values())):
+        return
+    level = [record]
     for _ in range(limits.NESTING):
         level = [
             child
             for parent in level
             for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
+            if type(child) in _NESTED
         ]
         if not level:
             return

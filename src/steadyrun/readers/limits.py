@@ -29,6 +29,10 @@ def too_long(where: str, what: str) -> BadInput:
     )
 
 
+def too_blank(where: str) -> BadInput:
+    return BadInput(f"{where}: this is past the limit of {BLANKS:,} blank rows. Remove them.")
+
+
 def too_packed(path: AnyPath) -> BadInput:
     return BadInput(
         f"{path} unpacks past the limit for a file of its size, or past the memory. If it really "
@@ -51,6 +55,4 @@ def filled(
             allowed += 10
             yield row
         elif (allowed := allowed - 1) < 0:
-            raise BadInput(
-                f"{path}:{row[0]}: this is past the limit of {BLANKS:,} blank rows. Remove them."
-            )
+            raise too_blank(f"{path}:{row[0]}")

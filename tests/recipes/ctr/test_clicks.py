@@ -143,3 +143,9 @@ def test_ids_are_categories_by_their_names_or_else_are_asked_about(tmp_path, cap
     assert "Give --categories f7 if" in capsys.readouterr().err
     choose_columns(path, Train(numbers=("f7",)))
     assert not capsys.readouterr().err
+
+
+def test_categories_that_differ_in_letter_case_alone_are_named(tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text("click,city\n1,Oslo\n0,Lima\n1,OSLO\n")
+    choose_columns(path, Train())
+    assert "a.csv:4: 'OSLO' and 'Oslo' are two categories of city" in capsys.readouterr().err

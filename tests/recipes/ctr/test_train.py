@@ -94,3 +94,11 @@ def test_a_sharded_run_with_dense_gradients_learns_what_a_sparse_one_does(shop, 
 def test_a_killed_run_ends_identical(shop, tmp_path, spawn, ranks):
     options = ("--steps", 150, "--eval-every", 15)
     assert_survives_a_kill(spawn, tmp_path, ("train", "ctr", shop, *options), ranks)
+
+
+def test_a_run_keeps_the_roles_that_it_began_with(tmp_path, monkeypatch):
+    path = write_shop(tmp_path / "a.csv", 60)
+    words = ("train", "ctr", path, "--run", tmp_path / "run", "--steps")
+    cli(*words, 1)
+    monkeypatch.setattr("steadyrun.recipes.ctr.columns._guess", lambda *_: "--categories")
+    assert "numbers (1): price" in cli(*words, 2).err

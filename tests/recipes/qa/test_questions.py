@@ -118,3 +118,23 @@ def test_an_answer_in_brackets_stays_text_and_other_columns_are_named(tmp_path, 
     (tmp_path / "a.csv").write_text("context,question,answer,hint\nSee note [3].,Which?,[3],x\n")
     assert read(tmp_path / "a.csv")[0].answers == ("[3]",)
     assert "answers in 'answer', not used: 'hint'; 1 question" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("start", ["24", " 24.0", "2.4E+01", "２４", '"24,0"', "[24]"])
+def test_an_offset_is_read_however_it_is_spelled(tmp_path, start):
+    path = tmp_path / "a.csv"
+    path.write_text(
+        f'context,question,answer,answer_start\n"{PASSAGE}",Which?,red,{start}', "utf-8"
+    )
+    assert read(path)[0].locate() == (24, 27)
+
+
+def test_a_doubtful_offset_and_a_row_of_totals_are_named(tmp_path, capsys):
+    path, head = tmp_path / "a.csv", "context,question,answer,answer_start\n"
+    for row, message in [("red,Which?,red,#REF!", "'#REF!' as"), ("Total,,,24", "neither")]:
+        path.write_text(head + row)
+        with pytest.raises(BadInput, match=f"a.csv:2 has {message}"):
+            read(path)
+    path.write_text(head + "red or red,Which?,red,")
+    read(path)
+    assert "a.csv:2: the answer occurs more than once" in capsys.readouterr().err

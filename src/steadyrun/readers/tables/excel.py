@@ -1,4 +1,4 @@
-"""The first sheet of an Excel workbook that holds anything."""
+"""The sheet of an Excel workbook that holds its table."""
 
 import contextlib
 import datetime
@@ -15,23 +15,32 @@ from steadyrun.errors import BadInput, require
 from steadyrun.readers import limits
 from steadyrun.readers.tables.grid import Grid, as_table
 from steadyrun.readers.tables.header import count_titles
-from steadyrun.readers.tables.table import Table, listed, take_sample
+from steadyrun.readers.tables.table import Table, listed, plain_name, take_sample
 
 _Record = tuple[int, list[Any]]
 
 
 def open_excel(path: Path, header: bool | None, names: Collection[str]) -> Table:
     with _opened(path) as book:
-        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        titles = [sheet.title for sheet in visible if next(_records(path, sheet), None)]
-        if not titles:
-            raise BadInput(f"{path} holds no rows. Name a file with data in it.")
-        start = take_sample(_records(path, book[titles[0]]), lambda record: len(str(record)))
+        starts = {
+            sheet.title: take_sample(_records(path, sheet), lambda record: len(str(record)))
+            for sheet in book.worksheets
+            if sheet.sheet_state == "visible"
+        }
+
+    def promise(title: str) -> tuple[bool, int]:
+        """A cover sheet or notes may come before the table."""
+        tops = (str(cell)[:100] for _, cells in starts[title][:20] for cell in cells)
+        return any(plain_name(top) in names for top in tops), min(len(starts[title]), 20)
+
+    if not (titles := sorted(filter(starts.get, starts), key=promise, reverse=True)):
+        raise BadInput(f"{path} holds no rows. Name a file with data in it.")
     if len(titles) > 1:
         console.warn(
             f"{path}: reading the sheet {titles[0]!r}, and not {listed(titles[1:])}. "
-            "To read another, move it to the front or save it as a file of its own."
+            "To read another, save it as a file of its own."
         )
+    start = starts[titles[0]]
     width = max(len(cells) for _, cells in start)
 
     def padded(cells: list[Any]) -> list[Any]:

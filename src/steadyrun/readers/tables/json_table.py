@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,25 +26,28 @@ def open_json(path: Path, encoding: str) -> Table:
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
         for line, value in values():
-            if cells := value if type(value) is dict else _cells(f"{path}:{line}", value):
-                yield line, cells
+            yield line, value if type(value) is dict else _cells(f"{path}:{line}", value)
 
     columns: dict[str, None] = {}
     spellings: dict[str, str] = {}  # a key is the column that was first spelled like it
-    for line, cells in records():
-        json_values.check_depth(path, line, [cells])
+    for line, cells in limits.filled(path, records(), len):
         if not cells.keys() <= columns.keys():
-            new = [key for key in cells if plain_name(key) not in spellings]
+            new = [
+                key for key in islice(cells, limits.KEYS + 1) if plain_name(key) not in spellings
+            ]
             columns |= dict.fromkeys(new)
             spellings |= {plain_name(key): key for key in reversed(new)}
-            if len(columns) > limits.KEYS:
+            if max(len(columns), len(cells)) > limits.KEYS:
                 raise BadInput(f"{path}:{line}: this passes the limit of {limits.KEYS:,} keys.")
+        json_values.check_depth(path, line, cells)
     if not columns:
         raise BadInput(f"{path} holds no records. Name a file with data in it.")
 
     def rows() -> Iterator[Row]:
         for line, cells in records():
             if cells.keys() != columns.keys():
+                if not cells:
+                    continue
                 respelled = {
                     spellings[plain_name(key)]: cells[key] for key in cells.keys() - columns
                 }
@@ -53,14 +57,14 @@ def open_json(path: Path, encoding: str) -> Table:
     return Table(path, tuple(columns), True, f"{decoding.encoding_name(encoding)}, {layout}", rows)
 
 
-def _cells(where: str, value: Any) -> dict[str, Any] | None:
+def _cells(where: str, value: Any) -> dict[str, Any]:
     if isinstance(value, str | None):
-        return None if value is None else {"text": value}
+        return {} if value is None else {"text": value}
     if not isinstance(value, list):
         raise BadInput(f"{where}: a record must be an object or a string, not {value!r:.40}.")
     if value and is_turn(value[0]):
         return {"messages": value}
-    return {str(number): cell for number, cell in enumerate(value, 1)}
+    return {str(number): cell for number, cell in enumerate(value[: limits.KEYS + 1], 1)}
 
 
 def _values(path: Path, encoding: str) -> tuple[str, _Values]:

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from steadyrun.base import console
 from steadyrun.errors import BadInput
 from steadyrun.readers import limits
 
@@ -96,6 +97,10 @@ class Table:
         candidates = usual or prose or worded + unknown or list(words)
         if len(candidates) != 1:
             raise self._unsettled("cannot tell which column holds the text", flag)
+        if not worded and not unknown and len(self.columns) > 1:
+            console.warn(
+                f"{self.path}: the text is taken from {candidates[0]!r}, which holds no words."
+            )
         return candidates[0]
 
     def prose(self, besides: Collection[str | None]) -> list[str]:

@@ -94,6 +94,8 @@ def choose_columns(path: Path, settings: Train, earlier: Columns | None = None) 
 
     numbers = [name for name, role in roles.items() if role == "--numbers"]
     categories = [name for name, role in roles.items() if role == "--categories"]
+    if not earlier:
+        _warn_of_spellings(table, categories)
     if not numbers and not categories:
         raise BadInput(f"{path} has no column to predict {label} from. Check --separator.")
     return Columns(label, numbers, categories, positive, decimal, list(table.columns))
@@ -154,6 +156,21 @@ def _warn_of_ids(table: readers.Table, names: Sequence[str]) -> None:
             f"The whole numbers in {doubtful} are read as amounts, from which a model cannot "
             f"learn ids or codes. Give --categories {doubtful} if they are, else --numbers."
         )
+
+
+def _warn_of_spellings(table: readers.Table, categories: Sequence[str]) -> None:
+    """Codes may differ in letter case alone, so "Oslo" and "oslo" stay two categories."""
+    for name in categories:
+        seen: dict[str, str] = {}
+        for row in table.sample:
+            cell = row.cells[name]
+            if isinstance(cell, str) and len(word := cells.text(cell)) > 2:
+                other = seen.setdefault(word.casefold().rstrip("."), word)
+                if other != word:
+                    console.warn(
+                        f"{row.where}: {word!r:.40} and {other!r:.40} are two categories of {name}."
+                    )
+                    break
 
 
 def read_records(

@@ -1,6 +1,8 @@
 """Read questions from SQuAD's nested JSON, or from a table with a row for each. No torch."""
 
+import contextlib
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,7 +15,8 @@ from steadyrun.recipes.qa.settings import Columns
 
 T = TypeVar("T")
 
-_START = re.compile(r"(\d{1,9})(?:[.,]0+)?")  # pandas writes 102.0 in a column with gaps
+_THOUSANDS = re.compile(r"\d{1,3}([,. ]\d{3})+")
+_NO_OFFSET = ("", "none", "null", "nan", "na", "n/a", "<na>", "-")
 _TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _NOUNS: dict[type, str] = {str: "text", list: "a list"}
 
@@ -62,6 +65,12 @@ def read_questions(
         questions += found
         account.add(f"{table.description}, {layout}", table.left_out)
     console.say(account.describe(readers.label(paths), counted(len(questions), "question")))
+    unplaced = [q for q in questions if q.answers and q.claimed_start is None]
+    if doubtful := [q for q in unplaced if q.passage.count(q.answers[0]) > 1]:
+        console.warn(
+            f"{doubtful[0].where}: the answer occurs more than once and has no answer_start, so "
+            f"its first place is taken ({len(doubtful):,} in all)."
+        )
     return questions
 
 
@@ -110,6 +119,8 @@ def _from_rows(
         if answer and not (impossible and _is_true(cells[impossible], where)):
             answers = _listed(cells[answer], cells[start] if start else None, context, where)
         asked = _field(cells, text, str, where)
+        if answer and not asked.strip() and cells[answer] in (None, ""):  # such as a row of totals
+            raise BadInput(f"{where} has neither a question nor an answer. Remove it.")
         questions.append(
             _question(_name(name and cells[name], count), where, asked, context, answers)
         )
@@ -145,12 +156,24 @@ def _is_true(cell: Any, where: str) -> bool:
 
 def _question(name: str, where: str, text: str, passage: str, answers: Any) -> Question:
     pairs = [(words, start) for words, start in _answers(answers, where) if words]
-    start = _START.fullmatch(str(pairs[0][1]).strip()) if pairs else None
-    claimed = int(start[1]) if start else None
+    claimed = _offset(pairs[0][1], where) if pairs else None
     # In a column of numbers with a gap, pandas writes the answer 1911 as 1911.0.
-    if pairs and (whole := _START.fullmatch(pairs[0][0])) and pairs[0][0] not in passage:
-        pairs[0] = whole[1], claimed
+    if pairs and re.fullmatch(r"\d+\.0", pairs[0][0]) and pairs[0][0] not in passage:
+        pairs[0] = pairs[0][0].removesuffix(".0"), claimed
     return Question(name, where, text.strip(), passage, tuple(words for words, _ in pairs), claimed)
+
+
+def _offset(cell: Any, where: str) -> int | None:
+    """pandas writes 102.0 in a column with gaps. A negative offset means that there is none."""
+    spelled = unicodedata.normalize("NFKC", str(cell)).strip().lower()
+    if spelled in _NO_OFFSET:
+        return None
+    if _THOUSANDS.fullmatch(spelled):
+        spelled = re.sub(r"\D", "", spelled)
+    with contextlib.suppress(ValueError):
+        if (number := float(spelled.replace(",", "."))).is_integer():
+            return int(number) if 0 <= number < 1e9 else None
+    raise BadInput(f'{where} has {cell!r:.40} as "answer_start". Give a whole number, or none.')
 
 
 def _answers(answers: Any, where: str) -> Iterator[tuple[str, Any]]:
