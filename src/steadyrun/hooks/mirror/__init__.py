@@ -160,9 +160,11 @@ class Link:
         elif isinstance(event, events.Trouble):
             journal.ask()
         elif isinstance(event, events.Commanded):
-            uploader = journal if self._push.has_checkpoint else everything
-            uploader.ask()
-            uploader.wait(_COMMAND_SECONDS)
+            journal.ask()
+            journal.wait(_COMMAND_SECONDS)
+            if journal.failing or not self._push.has_checkpoint:  # it needs a claim, or room
+                everything.ask()
+                everything.wait(_COMMAND_SECONDS)
         if isinstance(self._verdict, Replaced):
             raise Error(f"{self._replaced} It stops here.")
 
