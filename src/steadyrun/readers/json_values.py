@@ -79,7 +79,7 @@ def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
 def check_depth(path: Path, line: int, record: dict[str, Any]) -> None:
     if _NESTED.isdisjoint(map(type, record.values())):
         return
-    level = [record]
+    level: list[Any] = [record]
     for _ in range(limits.NESTING):
         level = [
             child

@@ -38,7 +38,7 @@ def find_files(paths: Iterable[AnyPath]) -> list[Path]:
     A folder with splits stands for its training split.
     """
     found: dict[Path, Path] = {}
-    for item in map(os.fspath, paths):
+    for item in (os.fspath(path) for path in paths):
         for file in splits.choose(item, *_expand(item), splits.TRAIN):
             formats.check_file(file)
             found.setdefault(file.resolve(), file)

@@ -38,7 +38,8 @@ def _arrays(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     with open_bytes(path) as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                if sum(each.file_size for each in archive.zip.infolist()) <= limits.unpacked(path):
+                members = zipfile.ZipFile(file).infolist()
+                if sum(each.file_size for each in members) <= limits.unpacked(path):
                     yield from ((name, np.asarray(archive[name])) for name in archive.files)
                     return
         except MemoryError:

@@ -72,7 +72,9 @@ def from_lines(
         if split:
             refuse_several(f"{path}:{number}", line)
         examples.append(Example(f"{path}:{number}", text, tidy(label)))
-    layout = {None: "a text", _last: "a text and a label"}.get(split, "a label and a text")
+    layout = "a label and a text" if split else "a text"
+    if split is _last:
+        layout = "a text and a label"
     return f"{layout} per line", examples, Counter({"as the header": int(headed)})
 
 
