@@ -41,7 +41,9 @@ def export(
         if adapter:
             _write_adapter(target, folder, out, trust_remote_code)
         else:
-            opened = open_target(target, trust_remote_code=trust_remote_code, base_dtype=base_dtype)
+            opened = open_target(
+                target, trust_remote_code=trust_remote_code, base_dtype=base_dtype, dtype=dtype
+            )
             _write_model(opened, folder)
         if trained_plain(target):
             layout = ChatLayout.choose("plain", load_tokenizer(target.name))
