@@ -101,9 +101,3 @@ def test_a_change_made_after_an_epochs_end_stays_behind_it_in_a_replay(tmp_path,
     make(**options).fit()
     assert [row["lr"] for row in rows(tmp_path / "run")] == [0.01] * 3 + [0.5] * 2
     assert make(**options).replay(tmp_path / "again").step == 5
-
-
-def test_a_loop_refuses_a_hook_by_epochs(tmp_path):
-    hooks = {"each": sr.every("1epoch", print)}
-    with pytest.raises(sr.BadInput, match="counts no epochs"):
-        list(sr.Loop(tmp_path, state={"model": toy.model()}, hooks=hooks).over(range(2)))

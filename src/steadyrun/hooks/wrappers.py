@@ -7,7 +7,6 @@ from steadyrun import events
 from steadyrun.base import console, intervals
 from steadyrun.base.settings import declarations
 from steadyrun.config import Config
-from steadyrun.errors import BadInput
 from steadyrun.run.run import Hook, Run
 from steadyrun.runtime.world import PeerLost
 
@@ -60,8 +59,6 @@ class _Every(_Wrapper):
 
     def _by_epochs(self, run: Run, event: events.Event) -> None:
         """The end of data without a length is found only after the `Step` event."""
-        if not isinstance(run, Run):
-            raise BadInput("A Loop counts no epochs. Give the interval in steps, or as a time.")
         if isinstance(event, events.Step):
             self._last, self._called = event, False
         if isinstance(event, events.Step | events.Epoch) and not self._called:
