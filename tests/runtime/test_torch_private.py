@@ -109,13 +109,6 @@ def test_onednn_linear():
     torch.testing.assert_close(product, inputs @ weight.T)
 
 
-def test_int8_embedding_bag():
-    table = torch.rand(3, 8)
-    packed = torch.ops.quantized.embedding_bag_byte_prepack(table)
-    summed = private.int8_embedding_bag()(packed, torch.arange(3), torch.tensor([0]))
-    torch.testing.assert_close(summed[0], table.sum(0), atol=0.02, rtol=0)
-
-
 def test_deterministic_compiler():
     from torch._inductor import config
 

@@ -22,6 +22,7 @@ class LanguageModel(nn.Module):
     vocab_size: int
     recompute: bool = False  # trade time for memory: run each block again in the backward pass
     has_plain_head: bool = True
+    is_compiled: bool = False  # generate with compiled code, on the CPU
     head_product: Callable[[Tensor], Tensor] | None = None  # a quicker way, for fixed weights
 
     @property

@@ -118,12 +118,6 @@ def onednn_linear() -> Any:
     return getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
-def int8_embedding_bag() -> Any:
-    """The weighted sum of rows of 8-bit numbers, or None if this build lacks it."""
-    operator = getattr(torch.ops.quantized, "embedding_bag_byte_rowwise_offsets", None)
-    return operator and operator.default
-
-
 def index_batches(iterator: Any) -> Iterator[Any] | None:
     """The indices still to come, if `iterator` is torch's own and reads them in this process."""
     plain = type(iterator) is torch.utils.data.dataloader._SingleProcessDataLoaderIter

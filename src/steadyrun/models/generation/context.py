@@ -8,6 +8,7 @@ from torch import Tensor
 
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation.graph import stepper
+from steadyrun.models.generation.native.step import NativeStep
 
 
 class Context:
@@ -39,6 +40,9 @@ class Context:
         with self._evaluating():
             if self._step:
                 return self._step(self.tokens[:, -1:])
+            if self._model.is_compiled:
+                self._step = NativeStep(self._model, len(self.tokens), self._size)
+                return self._step(self.tokens)
             cache = self._model.new_cache(len(self.tokens), self._size)
             self._step = stepper(self._model, cache)
             return self._model.logits(self._model(self.tokens, cache)[:, -1])

@@ -11,9 +11,9 @@ from steadyrun.base.settings import declarations, parse, pick
 from steadyrun.errors import BadInput
 from steadyrun.models import frozen
 from steadyrun.models.causal import LanguageModel
+from steadyrun.models.generation.native.layers import accelerate
 from steadyrun.models.generation.sampling import Engine, Sampling
 from steadyrun.models.generation.stream import Stream, stream
-from steadyrun.models.generation.tiles import tile
 from steadyrun.models.gpt2 import GPT2
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import loading
@@ -52,8 +52,8 @@ def load(name: str, engine: Engine) -> loading.Loaded:
     if precision != "fp32":
         _halve(model, frozen.DTYPES[precision], device)
     model.to(device)
-    if precision == "fp32" and device.type == "cpu" and not frozen.is_narrow(model):
-        tile(model, int8=engine.quantize == "int8")
+    if precision == "fp32" and device.type == "cpu":
+        accelerate(model, int8=engine.quantize == "int8")
     if isinstance(model, GPT2):
         model.replays_steps = device.type == "cuda"
     return loaded

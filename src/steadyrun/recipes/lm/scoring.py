@@ -11,7 +11,7 @@ import steadyrun as sr
 from steadyrun.base.console import say
 from steadyrun.errors import BadInput
 from steadyrun.models.causal import LanguageModel
-from steadyrun.models.generation.tiles import tile
+from steadyrun.models.generation.native.layers import quantize
 from steadyrun.models.kernels.loss import IGNORED
 from steadyrun.recipes.job import Scoring, Target
 from steadyrun.recipes.lm.chat.data import inherited_columns
@@ -101,7 +101,7 @@ def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
         evaluation, amounts = plan(source, loaded.tokenizer, context, settings)
         made = Scoring(model, evaluation, amounts.present)
     if settings.quantize:
-        tile(model, int8=True)
+        quantize(model)
         model.register_forward_pre_hook(_refuse_other_devices)
     return made
 
