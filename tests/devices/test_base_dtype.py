@@ -13,6 +13,7 @@ from steadyrun.models import frozen, hollow
 from steadyrun.models.generation.sampling import Engine
 from steadyrun.models.kernels.loss import cross_entropy
 from steadyrun.models.pretrained import open_deferred
+from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import engine, loading
 from steadyrun.runtime import deferred
 from steadyrun.step.update import Updater
@@ -209,3 +210,14 @@ def test_weights_are_halved_before_they_move_and_the_head_stays_exact(tmp_path):
     assert set(moved) == {torch.bfloat16}
     hidden = halved(TOKENS)
     torch.testing.assert_close(halved.logits(hidden), hidden.float() @ model.head.T)
+
+
+def test_a_narrow_export_is_merged_a_layer_at_a_time_to_the_same_weights(base):
+    train(base, "run")
+    wide, narrow = (
+        loading.open_target(Target(str(base.parent / "run")), trust_remote_code=False, dtype=dtype)
+        for dtype in ("fp32", "bf16")
+    )
+    assert narrow.model.net.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    rounded = [opened.model.bfloat16().state_dict() for opened in (wide, narrow)]
+    torch.testing.assert_close(*rounded, atol=0, rtol=0)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -171,8 +172,13 @@ def named_tokenizer(name: str, sources: Sequence[Source]) -> Tokenizer:
     return covering_tokenizer(sources) if name == CHAR else load_tokenizer(name)
 
 
-def open_target(target: Target, *, trust_remote_code: bool, base_dtype: str = "auto") -> Pretrained:
-    """An ordinary model in fp32, with any adapters merged into a base rounded to `base_dtype`."""
+def open_target(
+    target: Target, *, trust_remote_code: bool, base_dtype: str = "auto", dtype: str = "fp32"
+) -> Pretrained:
+    """An ordinary model in fp32, with any adapters merged into a base rounded to `base_dtype`.
+
+    For the `dtype` bf16 the layers of a narrow base are left in that, and never all in fp32.
+    """
     if target.is_run:
         opened, origin = _open_run(target, trust_remote_code)
     else:
@@ -182,6 +188,8 @@ def open_target(target: Target, *, trust_remote_code: bool, base_dtype: str = "a
         frozen.widen(model)
         frozen.narrow(model.requires_grad_(False), base_dtype)
     deferred.load_all(model)
+    if dtype == "bf16":  # fp16 may overflow, which the caller must see in fp32
+        _merge_into(model, torch.bfloat16)
     frozen.widen(model)
     if origin and origin.lora:
         adapters.remove(model, merge=True)
@@ -234,6 +242,20 @@ def _open_run(target: Target, trust_remote_code: bool) -> tuple[Pretrained, Orig
     load_target(target, model)
     deferred.load_all(model)
     return Pretrained(model, assets, dtype=origin.base_dtype), origin
+
+
+def _merge_into(model: Model, dtype: torch.dtype) -> None:
+    """One at a time, make each narrow layer an ordinary one in `dtype`, with its adapter added."""
+    uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, frozen.NarrowLinear) and all(uses[p] == 1 for p in layer.parameters()):
+            frozen.widen(layer)
+            place = name.removesuffix(".base_layer")
+            if place != name:
+                adapted: Any = model.get_submodule(place)
+                adapted.merge()
+                model.set_submodule(place, layer)
+            layer.to(dtype)
 
 
 def _check_base_dtype(wanted: str, lora: int | None, origin: Origin | None, by_shard: bool) -> None:
