@@ -13,6 +13,7 @@ from steadyrun.base import console
 from steadyrun.errors import BadInput
 from steadyrun.loop import optimizers
 from steadyrun.loop.rate import Rate
+from steadyrun.proof.unsaved import hook_roots
 from steadyrun.runtime import generators
 from steadyrun.runtime.torch_private import local
 from steadyrun.session.stateful import Holder, pack, stateful, unpack
@@ -29,7 +30,7 @@ class Contents:
         self, state: Mapping[str, Any], hooks: Mapping[str, Callable[..., object]]
     ) -> None:
         self.variables, self.rate = SimpleNamespace(), Rate()
-        self._state, self._hooks = state, hooks
+        self._state, self.hooks = state, hooks
         self._initial: dict[str, Any] = {}  # rates and variables, as the script first gave them
         self._told: set[str] = set()
         self.sort()
@@ -41,7 +42,7 @@ class Contents:
         self.generators = {k: v for k, v in named.items() if generators.is_generator(v)}
         rest = [name for name in named if name not in (*self.modules, *self.optimizers)]
         self._others = {name: stateful(name, named[name]) for name in rest}
-        self._others |= {f"hook {k}": hook for k, hook in self._hooks.items() if has_state(hook)}
+        self._others |= {f"hook {k}": hook for k, hook in self.hooks.items() if has_state(hook)}
         self.rate.follow(self._innermost())
         for name, optimizer in self.optimizers.items():
             for option in ("lr", "momentum", "betas", "weight_decay"):
@@ -80,7 +81,7 @@ class Contents:
         return dict({id(tensor): (name, tensor) for name, tensor in self._tensors()}.values())
 
     def saved(self) -> list[Any]:
-        hooks = filter(has_state, self._hooks.values())
+        hooks = filter(has_state, hook_roots(self.hooks).values())
         return [*self.named.values(), *self.optimizers.values(), *hooks, self.variables]
 
     def non_finite(self) -> set[int]:

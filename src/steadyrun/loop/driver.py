@@ -112,7 +112,7 @@ class Driver:
                 details=self._details,
                 keep_generators=True,
             )
-            session.state.plan = Plan(self._given, {"train": 1.0}, None, None, own_scheduler=True)
+            session.state.plan = Plan(self._given, {"train": 1.0}, None, None)
             world.check_one_run(str(self.folder.path))
             if session.trial:
                 session.trial.more_may_follow = True

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from steadyrun.loop import frames
 from steadyrun.loop.contents import Contents
-from steadyrun.proof.unsaved import Unsaved, Watch, roots_of_frame
+from steadyrun.proof.unsaved import Roots, Unsaved, Watch, hook_roots, roots_of_frame
 
 _PASSES = 2  # of one `for` statement that are watched
 _REMEDY = "Name it in state=, or keep it in loop.variables."
@@ -25,5 +25,10 @@ class Lookout:
         )
 
     def look(self, watch: Watch, step: int, iterable: object) -> None:
-        frame, saved = frames.owner(), self._contents.saved()
-        self._unsaved.look(watch, step, lambda: roots_of_frame(frame, iterable, saved))
+        frame, contents = frames.owner(), self._contents
+
+        def roots() -> Roots:
+            named, passing = roots_of_frame(frame, iterable, contents.saved())
+            return {**named, **hook_roots(contents.hooks)}, passing
+
+        self._unsaved.look(watch, step, roots)

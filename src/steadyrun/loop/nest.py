@@ -286,7 +286,7 @@ class Nest:
 
     def _leave_by(self, error: BaseException, depth: int) -> None:
         """The script may catch the error inside an outer loop, and then all goes on."""
-        self._error = error
+        self._error = error if self._driver.is_open else None
         del self._driver.place.levels[depth:]
         if depth == 1:
             self._saved = self._error = self._held = None

@@ -59,8 +59,11 @@ def methods(kind: type) -> dict[str, FunctionType]:
 
 
 @functools.lru_cache(maxsize=512)
-def scratch(kind: type) -> frozenset[str]:
-    """The attributes that its methods fill, and that none of them reads first."""
+def scratch(kind: type, called_first: frozenset[str]) -> frozenset[str]:
+    """The attributes that its methods fill, and that none of them reads first.
+
+    `called_first` has the methods that each turn calls before any other, written as `reset()`.
+    """
     written, read, given = set(), set(), set()
     for name, function in methods(kind).items():
         first: dict[str, bool] = {}
@@ -68,10 +71,11 @@ def scratch(kind: type) -> frozenset[str]:
             if this.opname in ("LOAD_ATTR", "STORE_ATTR"):
                 is_write = this.opname == "STORE_ATTR" or after.argval in ("append", "extend")
                 first.setdefault(this.argval, is_write)
-        written |= {attribute for attribute, is_write in first.items() if is_write}
-        read |= {attribute for attribute, is_write in first.items() if not is_write}
-        if name == "set_epoch":  # it is called again after a resume
-            given |= first.keys()
+        filled = {attribute for attribute, is_write in first.items() if is_write}
+        written |= filled
+        read |= first.keys() - filled
+        if name == "set_epoch" or f"{name}()" in called_first:
+            given |= filled
     return frozenset(written - read | given)
 
 

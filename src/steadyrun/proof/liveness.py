@@ -58,14 +58,20 @@ def assigned_in(loop: ast.For) -> Names:
 
 
 def preset_in(loop: ast.For) -> Names:
-    """The attributes that each turn sets before it calls their owner, such as a temperature."""
-    found, called = set(), set[str | None]()
+    """What each turn does to an object before it uses it: `.heat` is set, or `reset()` called."""
+    found, used = set(), set[str]()
     for statement in loop.body:
-        called |= {_base(node.func) for node in ast.walk(statement) if _is_plain_call(node)}
-        for target in statement.targets if isinstance(statement, ast.Assign) else ():
-            if isinstance(target, ast.Attribute) and _base(target) not in called:
-                own = (n for n in ast.walk(statement) if getattr(n, "attr", "") == target.attr)
-                found |= {target.attr} if len(list(own)) == 1 else set()
+        nodes = list(ast.walk(statement))
+        match statement:
+            case ast.Assign([ast.Attribute(owner, name)], value):
+                is_read = any(getattr(node, "attr", "") == name for node in ast.walk(value))
+                if not is_read and _base(owner) not in used:
+                    found.add(f".{name}")
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(id), name))) | ast.Assign(
+                _, ast.Call(ast.Attribute(ast.Name(id), name))
+            ) if id not in used and name.startswith("reset"):
+                found.add(f"{name}()")
+        used |= {_base(node.func) or "" for node in nodes if _is_plain_call(node)}
     return frozenset(found)
 
 

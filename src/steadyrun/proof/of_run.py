@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from steadyrun.proof.unsaved import Roots, Unsaved, Watch, data_root
+from steadyrun.proof.unsaved import Roots, Unsaved, Watch, data_root, hook_roots
 from steadyrun.step.module import has_state
 from steadyrun.step.task import Task
 
@@ -25,7 +25,7 @@ class RunWatch:
         excused: Sequence[str],
     ) -> None:
         self._model, self._tasks, self._optimizers, self._state = model, tasks, optimizers, state
-        self._hooks = {name: _inside(hook) for name, hook in hooks.items()}
+        self._hooks = hook_roots(hooks)
         self._unsaved, self._watch = Unsaved(self._saved, excused, _REMEDY), Watch(due=1)
 
     def stepped(self, step: int) -> None:
@@ -48,11 +48,4 @@ class RunWatch:
             prefix = f"tasks[{name!r}]." if len(self._tasks) > 1 else ""
             roots |= {prefix + part: getattr(task, part) for part in ("loss", "collate", "share")}
             roots |= data_root(f"{prefix}data", task.data)
-        return roots | {f"hooks[{name!r}]": hook for name, hook in self._hooks.items()}, set()
-
-
-def _inside(hook: Any) -> Any:
-    """The user's hook in our wrappers, or None if one of them says that it only reports."""
-    while type(hook).__module__.startswith("steadyrun.") and "_hook" in vars(hook):
-        hook = None if type(hook).__name__ == "_Reporting" else hook._hook
-    return hook
+        return roots | self._hooks, set()

@@ -45,7 +45,7 @@ class Walk:
 
     def __init__(self, roots: Mapping[str, Any], saved: Iterable[Any], passing: Set[str]) -> None:
         self.prints: dict[str, tuple[str, str]] = {}
-        self._passing, self._number = passing, next(_walks)
+        self._passing, self._number = frozenset(passing), next(_walks)
         self._seen: dict[int, object] = {}  # the objects are held, so that no id comes twice
         self._saved: set[int] = set()
         self._storages: set[int] = set()
@@ -169,7 +169,7 @@ class Walk:
         for function in code.methods(kind).values():
             self._waiting.append((path, name, function, 0))
         for key, inner in parts.items():
-            if key not in code.scratch(kind) and f".{key}" not in self._passing:
+            if key not in code.scratch(kind, self._passing) and f".{key}" not in self._passing:
                 is_own = code.is_users(type(inner))
                 shown = f"{name}.{key}" if path == name else name
                 self._waiting.append((f"{path}.{key}", shown, inner, 0 if is_own else foreign))

@@ -133,7 +133,7 @@ def roots_of_frame(frame: FrameType, iterable: object, saved: Iterable[Any]) -> 
     if isinstance(iterable, DataLoader):
         loader = next((f"{name}." for name in sorted(mentioned) if values[name] is iterable), "")
         roots |= data_root(f"{loader}dataset", iterable)
-    return roots, assigned - live | {f".{name}" for name in liveness.preset_in(loop)}
+    return roots, assigned - live | liveness.preset_in(loop)
 
 
 def data_root(name: str, data: object) -> dict[str, Any]:
@@ -143,3 +143,14 @@ def data_root(name: str, data: object) -> dict[str, Any]:
         dataset, IterableDataset | Iterator
     )
     return {name: dataset} if indexed else {}
+
+
+def hook_roots(hooks: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"hooks[{name!r}]": _inside(hook) for name, hook in hooks.items()}
+
+
+def _inside(hook: Any) -> Any:
+    """The user's hook in our wrappers, or None if one of them says that it only reports."""
+    while type(hook).__module__.startswith("steadyrun.") and "_hook" in vars(hook):
+        hook = None if type(hook).__name__ == "_Reporting" else hook._hook
+    return hook
