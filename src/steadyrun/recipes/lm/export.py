@@ -11,6 +11,7 @@ from steadyrun.base.files import new_folder
 from steadyrun.errors import BadInput
 from steadyrun.models import lora
 from steadyrun.models.gpt2 import GPT2
+from steadyrun.models.hub import quiet_transformers
 from steadyrun.models.pretrained import Pretrained
 from steadyrun.recipes.casting import cast_folder
 from steadyrun.recipes.job import Target
@@ -56,7 +57,8 @@ def _write_model(opened: Pretrained, folder: Path) -> None:
     if isinstance(model, GPT2):
         _write_tensors(folder / "model.safetensors", model.hf_tensors())
     else:
-        model.net.save_pretrained(folder, max_shard_size=_ONE_SHARD)
+        with quiet_transformers():
+            model.net.save_pretrained(folder, max_shard_size=_ONE_SHARD)
     _write_files(folder, model_files(model, tokenizer.end_id if tokenizer else None))
     if tokenizer:
         _write_files(folder, tokenizer.files())

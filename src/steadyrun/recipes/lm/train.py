@@ -189,6 +189,11 @@ def _model_and_records(
     is_pairs = any(each.is_pairs for each in records.values())
     if settings.beta and not is_pairs:
         raise BadInput("--beta is for preference pairs, and the data has none. Leave it out.")
+    if settings.chat_template != "auto" and not any(each.template for each in records.values()):
+        console.warn(
+            "The data holds no chats, so --chat-template is not used. To read two columns as a "
+            "chat, name them with --prompt-column and --answer-column."
+        )
     if settings.noise and is_pairs:
         raise BadInput("--noise would part the model from its reference. Leave it out.")
     return loaded, context, with_context(records, context, loaded.tokenizer)
