@@ -270,6 +270,11 @@ class Push:
             else:
                 content = files.blocks(path)
             copy.listing[name], self._record.here[name] = self._hold().put(name, content), stamp
+        for name in (f"samples/{base}" for base in copy.names_in("samples")):
+            # Its model is gone, and on another machine it would pass for current.
+            if (self._folder.aside / name).exists() and not (root / name).exists():
+                self._hold().remove(name)
+                del copy.listing[name]
         self._record.here = {k: v for k, v in self._record.here.items() if k in copy.listing}
 
     def _prune(self, local: Local, *, short_of_room: bool = False) -> bool:
