@@ -30,8 +30,8 @@ _product_at = v.struct_at(structs.Product)
 
 
 def _compiled(function: F) -> F:
-    options = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # compiles sooner
-    return cast(F, numba.njit(**options)(function))
+    unwrapped: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(F, numba.njit(**OPTIONS, **unwrapped)(function))
 
 
 class _Thread(NamedTuple):
