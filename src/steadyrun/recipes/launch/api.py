@@ -13,6 +13,7 @@ import steadyrun as sr
 from steadyrun.base import cache, console, files, launcher
 from steadyrun.base.settings import Settings, declarations, parse, pick, setting
 from steadyrun.errors import BadInput
+from steadyrun.proof import trial
 from steadyrun.recipes import lm
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.launch import choices, registry
@@ -57,7 +58,7 @@ def train(
         raise BadInput(f"Expected hooks as a dict by name, not a {type(hooks).__name__}.")
     if taken := sorted(_OWN_HOOKS & set(hooks or ())):
         raise BadInput(f"The recipes have a hook named {taken[0]!r}. Give yours another name.")
-    known, folder = registry.named(recipe), Folder(run)
+    known, folder = registry.named(recipe), Folder(trial.folder_for(run))
     for name in settings.keys() & {"val", *known.paths}:
         settings[name] = _paths(settings[name], name) if settings[name] is not None else ()
     chosen = choices.resolve(known, folder, _paths(data, "data"), settings)
