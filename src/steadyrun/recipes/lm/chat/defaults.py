@@ -17,6 +17,7 @@ from steadyrun.text.records.sets import Records
 _SMALLEST_BATCH, _LARGEST_BATCH = 8, 64
 _ENOUGH_STEPS = 200  # in an epoch; more records than that needs make the batch larger
 _FEWEST_SCORED = 64  # records
+_NARROW = 576  # the width on which twice the usual rate of adapters was measured to do better
 _PAIRS_RATE = 0.1  # of the usual rate, since nothing but the reference holds the model back
 
 
@@ -47,4 +48,6 @@ def choose(
     values["micro_batch_size"] = values_for(float(np.quantile(costs, 0.9))).get("micro_batch_size")
     if train[0].is_pairs:
         values["lr"] = float(f"{values['lr'] * _PAIRS_RATE:.2g}")
+    elif settings.lora and values["optimizer"] == "adamw" and model.head.shape[1] <= _NARROW:
+        values["lr"] *= 2
     return values
