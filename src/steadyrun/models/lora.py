@@ -151,7 +151,7 @@ def _ends(model: Model) -> list[Any]:
 def _give_head_a_layer(model: Model) -> None:
     """Our tied GPT-2 has no module there for an adapter to wrap."""
     if isinstance(model, GPT2) and model.lm_head is None:
-        table = model.wte.get_base_layer() if _is_adapted(model.wte) else model.wte  # type: ignore[operator]
+        table = model.wte.get_base_layer() if _is_adapted(model.wte) else model.wte
         model.lm_head = Linear(model.architecture.width, model.vocab_size, False, "meta")
         model.lm_head.weight = table.weight
 

@@ -179,12 +179,11 @@ class Wrapper(LanguageModel):
             "use_cache": False,
             "packing": packing,
         }
-        states: Tensor
-        if self.has_plain_head:
-            states = self.net.base_model(**inputs).last_hidden_state[0].index_select(0, wanted)
-        else:
-            states = self.net(**inputs, logits_to_keep=wanted).logits[0]
-        return states
+        if not self.has_plain_head:
+            logits: Tensor = self.net(**inputs, logits_to_keep=wanted).logits[0]
+            return logits
+        states: Tensor = self.net.base_model(**inputs).last_hidden_state[0]
+        return states.index_select(0, wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return super().logits(hidden) if self.has_plain_head else hidden

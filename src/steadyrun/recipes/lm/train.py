@@ -57,7 +57,7 @@ def prepare(request: Request, settings: Train) -> Job:
 
     layout = data.layout(tokenizer) if records else None
     on_records = _of_records(held) + _of_records(train)
-    training = layout and RecordTraining(request, settings, model, layout, on_records)
+    training = RecordTraining(request, settings, model, layout, on_records) if layout else None
     shares = corpus.shares(given_shares)
     if records and not given_shares:  # a step takes as many records as it would windows
         shares = {name: len(each) / sum(map(len, train.values())) for name, each in train.items()}

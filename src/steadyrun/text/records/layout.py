@@ -45,7 +45,7 @@ class ChatLayout:
         end = (
             {} if tokenizer.end_id is None else {"eos_token": tokenizer.decode([tokenizer.end_id])}
         )
-        self.template = Template(source, name, end | tokenizer.named_tokens, self.date)
+        self.template = Template(source, name, {**end, **tokenizer.named_tokens}, self.date)
         self.is_plain = templates.is_plain(source)
         self.end_of_text = end.get("eos_token", "")
 

@@ -132,7 +132,9 @@ class Records:
         common = min((shared_length(sample[0], ids) for ids in sample[1:]), default=0)
         common *= shares_opening
         count = np.diff(self.firsts)[self.members].clip(max=2)
-        costs: Offsets = (self.lengths.clip(max=self.context) - common).clip(min=1) * count
+        costs: Offsets = (np.minimum(self.lengths, self.context or self.lengths) - common).clip(
+            min=1
+        ) * count
         return costs
 
     @property
@@ -204,5 +206,5 @@ def _shift(sequence: Marked, context: int, kept: int) -> int:
 
 
 def _cut(sequence: Marked, shift: int, context: int, kept: int) -> Marked:
-    ids, trained = (np.delete(part, slice(kept, kept + shift))[:context] for part in sequence)
-    return Marked(ids, trained)
+    places = np.delete(np.arange(len(sequence.ids)), slice(kept, kept + shift))[:context]
+    return Marked(sequence.ids[places], sequence.trained[places])

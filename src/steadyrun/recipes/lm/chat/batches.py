@@ -28,6 +28,9 @@ class Pass:
     targets: Tensor
     owners: Tensor  # for each target, its sequence in the batch
 
+    def to(self, device: torch.device) -> Self:
+        return replace(self, **{k: v.to(device) for k, v in vars(self).items() if v is not None})
+
     def hidden(self, model: LanguageModel) -> Tensor:
         if self.tree:
             return model.packed(self.tokens, self.tree, self.wanted)
@@ -44,10 +47,7 @@ class Batch:
     read: int
 
     def to(self, device: torch.device) -> Self:
-        passes = [
-            Pass(*(part if part is None else part.to(device) for part in vars(each).values()))
-            for each in self.passes
-        ]
+        passes = [each.to(device) for each in self.passes]
         return replace(self, passes=passes, numbers=self.numbers.to(device))
 
     def noisy(self, chance: float, vocab_size: int) -> Self:
@@ -64,7 +64,7 @@ class Collate:
     def __call__(self, examples: Sequence[Example]) -> Batch:
         # What follows the last answer cannot change the loss.
         whole = [sequence for example in examples for sequence in example.sequences]
-        sequences = [Marked(*(part[: _end(each)] for part in each)) for each in whole]
+        sequences = [Marked(each.ids[: _end(each)], each.trained[: _end(each)]) for each in whole]
         lengths = [len(each.ids) - 1 for each in sequences]
         if max(lengths) <= self.packing_limit and not self.compiled_up_to:
             passes = [_packed(sequences)]

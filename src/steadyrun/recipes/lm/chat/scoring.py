@@ -163,8 +163,7 @@ def _pair_loss(
                 f"{target.name} no longer has its first weights, which are the reference. "
                 "Score these pairs during training, with --val."
             ) from None
-        first = _load(
-            Target(origin.source), dataclasses.replace(settings, base_dtype=origin.base_dtype)
-        )  # type: ignore[arg-type]
+        held: Any = origin.base_dtype
+        first = _load(Target(origin.source), dataclasses.replace(settings, base_dtype=held))
     reference.take(first.model)
     return reference.loss(pairs, recorded.get("beta", beta))
