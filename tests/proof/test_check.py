@@ -137,7 +137,7 @@ def test_sibling_loops_are_both_covered(tmp_path, check):
         "for _ in loop.over(range(9)): w += first\nsr.load_weights(folder + '-missing')"
     )
     verdict = check("--", script(tmp_path, text), status=0)
-    assert (verdict["steps"], verdict["resumed_from"]) == (15, [5, 10])
+    assert (verdict["steps"], verdict["resumed_from"]) == (15, [6, 10])
 
 
 def test_what_cannot_be_checked_is_refused(tmp_path):

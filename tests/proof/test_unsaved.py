@@ -195,6 +195,19 @@ def test_a_correct_script_raises_no_alarm(tmp_path, capsys, case):
     assert named(capsys) == []
 
 
+def test_a_hook_of_a_loop_is_looked_into_unless_it_only_reports(tmp_path, capsys):
+    class Decay:
+        factor = 1.0
+
+        def __call__(self, loop, event):
+            self.factor *= 0.9
+
+    hooks = {"decay": Decay(), "shown": sr.reporting(Decay())}
+    for _ in sr.Loop(tmp_path, state={}, hooks=hooks).over(range(3)):
+        pass
+    assert named(capsys) == ["hooks['decay'].factor"]
+
+
 def test_an_object_that_cannot_be_looked_at_does_not_end_the_run(tmp_path, capsys):
     hostile = "class Odd(dict):\n  def items(self): raise OSError('no')\nodd = Odd(a=1)"
     play(tmp_path, before=hostile, body="train(odd['a'])")
