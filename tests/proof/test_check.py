@@ -130,6 +130,13 @@ def test_a_script_that_crashes_on_resume_fails_with_its_own_words(tmp_path, chec
     assert "NameError: name 'late'" in verdict["cause"]
 
 
+def test_a_recipe_called_from_python_is_checked_elsewhere(tmp_path, check):
+    recipe_runs.write_shop(data := tmp_path / "shop.csv", 200)
+    text = f"sr.train('ctr', {str(data)!r}, run=folder, label_column='clicked', steps=6)"
+    assert check("--", script(tmp_path, text), status=0)["resumed_from"] == [2, 4]
+    assert not (tmp_path / "run").exists()
+
+
 def test_sibling_loops_are_both_covered(tmp_path, check):
     text = (
         "w = torch.ones(1)\nloop = sr.Loop(folder, state={'w': w})\n"
