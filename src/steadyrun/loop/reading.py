@@ -54,7 +54,7 @@ def in_place(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[object
     )
 
 
-def iterate(iterable: Any, cleanup: contextlib.ExitStack) -> Iterator[Any]:
+def iterate(iterable: Iterable[Any], cleanup: contextlib.ExitStack) -> Iterator[Any]:
     """`iter(iterable)`. A signal to the whole process group must not end a loader's workers."""
     if not isinstance(iterable, DataLoader) or not iterable.num_workers or keeps_workers(iterable):
         return iter(iterable)

@@ -190,9 +190,10 @@ class Flow:
 
     def _guarded(self, values: Sequence[ast.expr], live: Names, effect: bool) -> tuple[Names, bool]:
         """`values` count if what they decide has an effect. Their calls may have one anyway."""
-        if effect:
-            return live | self._reads(*values), True
-        nodes = (node for value in values for node in ast.walk(value))
+        nodes = [node for value in values for node in ast.walk(value)]
+        named = _stored(node.target for node in nodes if isinstance(node, ast.NamedExpr))
+        if effect or named & live:
+            return live - named | self._reads(*values), True
         calls = [node for node in nodes if isinstance(node, ast.Call) and not _is_pure(node)]
         return live | self._reads(*calls), bool(calls)
 

@@ -168,8 +168,9 @@ class Walk:
             foreign += 1
         for function in code.methods(kind).values():
             self._waiting.append((path, name, function, 0))
+        scratch = code.scratch(kind, self._passing)  # type: ignore[arg-type]
         for key, inner in parts.items():
-            if key not in code.scratch(kind, self._passing) and f".{key}" not in self._passing:
+            if key not in scratch and f".{key}" not in self._passing:
                 is_own = code.is_users(type(inner))
                 shown = f"{name}.{key}" if path == name else name
                 self._waiting.append((f"{path}.{key}", shown, inner, 0 if is_own else foreign))
