@@ -11,18 +11,27 @@ from steadyrun.control.inbox import Answer
 from steadyrun.control.status import Status
 from steadyrun.models.generation.stream import Piece, Stream
 from steadyrun.recipes.launch.registry import RECIPES
+from steadyrun.recipes.lm.chat.model import Model
 from steadyrun.session.actions import BUILT_IN
 from steadyrun.web import server
 from tests import toy
 from tests.support import cli
 
 PINNED = Path(__file__).with_name("surface.txt")
-RETURNED = {"send()": Answer, "status()": Status, "generate()": Stream, "generate()[]": Piece}
+RETURNED = {
+    "load()": Model,
+    "send()": Answer,
+    "status()": Status,
+    "generate()": Stream,
+    "generate()[]": Piece,
+}
 
 
 def parameters(name, function):
     with contextlib.suppress(ValueError):  # an exception has no signature
         for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+            if parameter.name.startswith("_"):
+                continue
             kind = parameter.kind
             where = (
                 f"place {place}" if kind <= parameter.POSITIONAL_OR_KEYWORD else kind.description
