@@ -11,6 +11,9 @@ import pytest
 
 from steadyrun.errors import BadInput
 from steadyrun.readers import read_documents
+from steadyrun.text.records.reading import RecordTable
+from steadyrun.text.records.record import Account
+from steadyrun.text.records.settings import RecordReading
 
 ROUNDS = 150
 CSV = 'Reviews\n\nlabel,text\n1,"Un café, ""noir""\nplease"\n0,Not for me at all\n'
@@ -65,6 +68,9 @@ def damaged(content, rng):
 
 
 def read_all(path):
+    if path.suffix == ".jsonl" and (table := RecordTable.open(path, RecordReading())):
+        list(table.records(Account(), prefers_chats=True))
+        return
     for document in read_documents(path):
         for part in document.parts:
             assert part.content.encode() if isinstance(part.content, str) else part.content.size

@@ -106,11 +106,11 @@ def attach(model: GPT2 | Wrapper, tensors: Mapping[str, InFile]) -> bool:
         unread[tensor] = read
     if not all(tensor in unread for tensor in state.values()):
         return False
-    for tensor, read in unread.items():
+    for tensor, fetch in unread.items():
         if isinstance(tensor, nn.Parameter):
-            deferred.defer(tensor, read)
+            deferred.defer(tensor, fetch)
         else:
-            tensor.data = read(slice(None)).to(tensor.dtype, copy=True)
+            tensor.data = fetch(slice(None)).to(tensor.dtype, copy=True)
     return True
 
 

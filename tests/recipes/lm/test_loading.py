@@ -71,7 +71,10 @@ def test_gpt2_needs_no_transformers(folder, spawn):
     [
         ({"config.json": b"{"}, r"Cannot read .*config\.json"),
         ({"config.json": b'{"n_embd": 8, "n_head": 2}'}, "belong together"),
-        ({"model.safetensors": b"version https://git-lfs"}, r"Cannot read .*model\.safetensors"),
+        (
+            {"model.safetensors": b"version https://git-lfs"},
+            r"model\.safetensors is only a Git LFS",
+        ),
         ({"tokenizer.json": b"[]"}, "no tokenizer that fits"),
         ({"model.safetensors": b"cut short"}, r"Cannot read .*model\.safetensors"),
         ({"config.json": b"[]"}, "Cannot read"),
