@@ -68,7 +68,7 @@ def damaged(content, rng):
 
 
 def read_all(path):
-    if path.suffix == ".jsonl" and (table := RecordTable.open(path, RecordReading())):
+    if ".json" in path.suffix and (table := RecordTable.open(path, RecordReading())):
         list(table.records(Account(), prefers_chats=True))
         return
     for document in read_documents(path):
