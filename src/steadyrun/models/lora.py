@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from steadyrun.errors import BadInput, require
 from steadyrun.models.gpt2 import GPT2
-from steadyrun.models.hub import import_transformers
 from steadyrun.models.kernels.matmul import Linear
 from steadyrun.models.resizing import Model
 
@@ -182,5 +181,4 @@ def _check_targets(model: Model, targets: Sequence[str]) -> None:
 
 
 def _peft() -> Any:
-    import_transformers()
     return require("peft", "hf")

@@ -97,13 +97,15 @@ def verify(catalog: CheckpointCatalog) -> list[str]:
 
 def has_begun(folder: Folder) -> bool:
     """Whether the next start will go on from a checkpoint, and not from the model as built."""
-    return folder.holds_run and bool(_saved_steps(folder)) and not is_false_start(folder)
+    return folder.holds_run and bool(folder.step_manifests()) and not is_false_start(folder)
 
 
 def is_false_start(folder: Folder, journal: Journal | None = None) -> bool:
     """Whether the run failed before its first step, and so has nothing to lose."""
     entries = (journal or Journal(folder)).entries
-    return failed_at_once(entries) and all(name.strip("0") == "" for name in _saved_steps(folder))
+    return failed_at_once(entries) and all(
+        path.stem == "step-00000000" for path in folder.step_manifests()
+    )
 
 
 def failed_at_once(entries: list[Entry]) -> bool:
@@ -125,10 +127,6 @@ def clear_false_start(folder: Folder) -> None:
             files.sync(folder.path)
 
     files.retry_write(move, "clear a false start")
-
-
-def _saved_steps(folder: Folder) -> list[str]:
-    return [path.stem.removeprefix("step-") for path in folder.checkpoints.glob("step-*.json")]
 
 
 def _has_had_checkpoints(folder: Folder, journal: Journal) -> bool:

@@ -73,6 +73,10 @@ class Folder:
                 "Name a new or empty folder."
             )
 
+    def step_manifests(self) -> list[Path]:
+        """The files that commit a checkpoint, whole or not. None of them is read."""
+        return list(self.checkpoints.glob("step-*.json"))
+
     def read_marker(self) -> dict[str, Any]:
         return read_sealed(self.marker)
 

@@ -34,7 +34,7 @@ _TRIES = 10  # a live trainer may delete a checkpoint while it is being fetched
 
 
 def needs_fetch(folder: Folder) -> bool:
-    return (folder.path / _FETCHING).exists() or not any(folder.checkpoints.glob("step-*.json"))
+    return (folder.path / _FETCHING).exists() or not folder.step_manifests()
 
 
 class Pull:
