@@ -279,6 +279,26 @@ def test_cached_code_is_ready_at_once_without_numba(built, monkeypatch):
     assert Library().is_ready()
 
 
+LINK_AMONG_HOLES = """
+import mmap, pathlib, sys
+from steadyrun.models.generation.native import machine_code
+
+code = machine_code.read(pathlib.Path(sys.argv[1]))
+linked = [machine_code.link(code)]
+near = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)]
+wall = mmap.mmap(-1, 8 << 30, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, prot=0)
+far = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(2_000)]
+for hole in near[-30::3]:
+    hole.close()
+    linked.append(machine_code.link(code))
+"""
+
+
+def test_the_code_links_where_the_free_pages_lie_far_apart(built):
+    result = subprocess.run([sys.executable, "-c", LINK_AMONG_HOLES, built[1]], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
 def test_damaged_code_and_another_users_are_not_loaded(built, tmp_path, monkeypatch):
     path, content = tmp_path / "code", built[1].read_bytes()
     for damaged in (b"", content[:-1], content[:99] + bytes([content[99] ^ 1]) + content[100:]):

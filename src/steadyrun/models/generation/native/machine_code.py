@@ -55,4 +55,6 @@ def link(code: bytes) -> Any:
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in KERNELS:
         library.export_symbol(name)
-    return library.link(llvm.create_lljit_compiler(suppress_errors=True), "kernels")
+    # JITLink keeps code and constants together. The older linker aborts if they land 2 GB apart.
+    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return library.link(linker, "kernels")
