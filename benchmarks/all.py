@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 WITHOUT_TEXT = ("train_step", "sampling", "save_stall", "overhead", "loop_overhead", "ddp")
-WITH_TEXT = ("time_to_loss", "tokenising", "growth")
+WITH_TEXT = ("time_to_loss", "tokenising", "growth", "start_up")
 
 
 def main():

@@ -1,15 +1,18 @@
 """Every private name of torch that steadyrun uses. Each has a test that fails if torch moves it."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
 
 # One call for a whole list of tensors.
 foreach_copy_ = torch._foreach_copy_
@@ -130,3 +133,15 @@ def index_batches(iterator: Any) -> Iterator[Any] | None:
 def has_workers(loader: Any) -> bool:
     """Whether a DataLoader with persistent workers has started them."""
     return loader._iterator is not None
+
+
+def without_compiler(kind: type[_Optimizer]) -> type[_Optimizer]:
+    """Decorates the class of an optimizer that is never compiled, nor differentiated through.
+
+    torch wraps these methods for its compiler, which they then import. That takes nearly as long
+    as importing torch did.
+    """
+    for name in ("add_param_group", "state_dict", "load_state_dict", "zero_grad", "step"):
+        bare = inspect.unwrap(getattr(kind, name))
+        setattr(kind, name, torch.no_grad()(bare) if name == "step" else bare)
+    return kind

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steadyrun.runtime.torch_private import without_compiler
 
+
+@without_compiler
 class TableAdagrad(torch.optim.Optimizer):
     """Steps at `gain` times the rate. `prior` is added to every sum of squared gradients."""
 
