@@ -262,7 +262,13 @@ def test_damage_is_status_1_though_nobody_reads_the_list(tmp_path, output):
 
 
 @pytest.mark.slow
-def test_a_supervised_trainer_imports_nothing_from_the_working_folder(tmp_path, train):
+def test_a_supervised_trainer_imports_no_compiler_and_nothing_from_the_working_folder(
+    tmp_path, train, monkeypatch, capfd
+):
     (tmp_path / "tokenize.py").write_text("raise SystemExit('a script of the user')")
-    train("--steps=1", "--hang-timeout=5m")
-    assert sr.status("run").state == "finished"
+    train("--steps=1")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    train("--steps=2", "--hang-timeout=5m")
+    assert (sr.status("run").state, sr.status("run").step) == ("finished", 2)
+    imported = set(re.findall(r"\| +([\w.]+)$", capfd.readouterr().err, re.MULTILINE))
+    assert imported & {"torch.optim", "torch._dynamo", "transformers"} == {"torch.optim"}

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from steadyrun.base import console
 from steadyrun.base.finite import finite
 from steadyrun.base.settings import Declaration, Settings, declarations, options, parse, setting
+from steadyrun.cli import process
 from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
 
@@ -27,6 +28,7 @@ class Machine(Settings):
     threads: int | None = setting(None, "CPU threads", least=1, most=1024)
 
     def apply(self) -> None:
+        process.import_torch()
         if self.threads:
             import torch
 

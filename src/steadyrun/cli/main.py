@@ -1,6 +1,7 @@
 """Find the command, run it, and turn its errors into one message and an exit status."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -57,6 +58,7 @@ def main() -> NoReturn:
     status = run_command(sys.argv[1:])
     if status == 128 + signal.SIGINT:
         os._exit(status)  # a second Ctrl-C leaves at once, whatever other threads are doing
+    gc.freeze()  # or Python would walk every object several times on its way out
     sys.exit(status)
 
 

@@ -1,10 +1,21 @@
 """What the command does to its own process, and a library must not do to its caller's."""
 
 import ctypes
+import gc
+import importlib
 import logging
 import os
 import platform
 import sys
+
+
+def import_torch() -> None:
+    """Its objects live as long as the process, so the garbage collector need never walk them."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("torch")
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

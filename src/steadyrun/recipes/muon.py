@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from steadyrun.errors import BadInput
+from steadyrun.runtime.torch_private import without_compiler
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # lifts small singular values fast, and holds all near 1
 _ITERATIONS = 4
@@ -22,6 +23,7 @@ _BATCH_ENTRIES = 1 << 25  # bounds the memory of one batch of matrices
 _OUTPUT_LAYERS = frozenset({"head", "lm_head", "embed_out", "classifier", "qa_outputs", "score"})
 
 
+@without_compiler
 class Muon(torch.optim.Optimizer):
     """For matrices and convolution kernels. At one rate, its updates are as large as AdamW's."""
 

@@ -10,6 +10,18 @@ from steadyrun.base import console
 from steadyrun.errors import BadInput
 from steadyrun.recipes import muon
 from steadyrun.recipes.job import OptimizerName
+from steadyrun.runtime.torch_private import without_compiler
+
+
+# Runs record the name of the class, so each has that of its base.
+@without_compiler
+class Adam(torch.optim.Adam):
+    pass
+
+
+@without_compiler
+class AdamW(torch.optim.AdamW):
+    pass
 
 
 def build(model: nn.Module, name: OptimizerName, lr: float, weight_decay: float) -> Any:
@@ -41,5 +53,5 @@ def _stock(trained: list[nn.Parameter], name: str, lr: float, weight_decay: floa
         if hasattr(trained[0], "device_mesh"):
             raise BadInput("Adafactor needs whole matrices. Use --parallel ddp, or adamw.")
         return torch.optim.Adafactor(groups, lr)
-    kind = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
+    kind = AdamW if name == "adamw" else Adam
     return kind(groups, lr, betas=(0.9, 0.95), fused=fused)

@@ -4,9 +4,8 @@ import argparse
 from pathlib import Path
 
 from steadyrun.base import files
-from steadyrun.cli import flags, supervisor
+from steadyrun.cli import flags, process, supervisor
 from steadyrun.cli.commands import train
-from steadyrun.cli.process import keep_freed_memory
 from steadyrun.recipes.launch import choices, registry
 from steadyrun.store.folder import Folder
 
@@ -25,9 +24,10 @@ def execute(args: argparse.Namespace) -> int:
         files.check_unused(Path(args.new))
         return supervisor.supervise(args.words, chosen.launch, since=0)
 
+    process.import_torch()
+    process.keep_freed_memory()
     from steadyrun.recipes.launch import assembly
 
-    keep_freed_memory()
     run = assembly.assemble(folder, chosen, keep_nothing=True)
     result = run.replay(args.new)
     if args.json and run.is_chief:

@@ -4,8 +4,7 @@ import argparse
 from dataclasses import asdict
 
 from steadyrun.base import heartbeat, launcher
-from steadyrun.cli import flags, supervisor, train_flags
-from steadyrun.cli.process import keep_freed_memory
+from steadyrun.cli import flags, process, supervisor, train_flags
 from steadyrun.proof import trial
 from steadyrun.recipes.launch import choices, registry
 from steadyrun.recipes.recipe import Recipe
@@ -45,9 +44,10 @@ def _train(args: argparse.Namespace, since: float) -> int:
     if not args.dry_run and wants_supervisor(chosen.launch):
         return supervisor.supervise(args.words, chosen.launch, since)
 
+    process.import_torch()
+    process.keep_freed_memory()
     from steadyrun.recipes.launch import assembly
 
-    keep_freed_memory()
     if args.dry_run:
         from steadyrun.cli import dry_run
 
