@@ -1,4 +1,7 @@
 import errno
+import fcntl
+import os
+import random
 
 import pytest
 
@@ -25,6 +28,27 @@ def test_chunks_of_any_size_are_written_in_order(tmp_path):
     files.write(tmp_path / "file", map(memoryview, chunks))
     assert (tmp_path / "file").read_bytes() == b"".join(chunks)
     assert files.file_checksum(tmp_path / "file") == files.checksum(b"".join(chunks))
+
+
+@pytest.mark.parametrize("trouble", [None, "refused", "short"])
+def test_a_direct_write_is_whole_whatever_the_file_system_makes_of_it(tmp_path, trouble):
+    content, direct = random.Random(0).randbytes(9_000_001), []
+
+    def around(operation, call, args):
+        if operation.name == "write" and fcntl.fcntl(args[0], fcntl.F_GETFL) & files._DIRECT:
+            direct.append(operation)
+            if trouble == "refused":
+                raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+            if trouble == "short":
+                return call(args[0], args[1][:4096])
+        return call(*args)
+
+    with disk.intercepted(tmp_path, around):
+        files.write(tmp_path / "file", [content[:13], content[13:]], direct=True)
+    assert (tmp_path / "file").read_bytes() == content
+    if not direct:
+        pytest.skip("this file system takes no direct writes")
+    assert len(direct) == 2  # the tail is no whole block
 
 
 def test_writing_at_an_offset_can_be_retried(tmp_path):

@@ -24,15 +24,18 @@ class Saves:
     def __init__(self, path):
         self.folder, self.step = Folder(path), 0
         self.folder.describe({})
-        self.shelf, self._writer = CheckpointCatalog(self.folder), Writer(self.folder, 0, 1, bool)
+        self.start_again()
+
+    def start_again(self):
+        self.catalog, self._writer = CheckpointCatalog(self.folder), Writer(self.folder, 0, 1, bool)
 
     def add(self, **tensors):
         """Returns the bytes of tensors written."""
         self.step += 1
         shards = {f"model/{k}": Shard(t, 0, tuple(t.shape)) for k, t in tensors.items()}
-        previous = next(reversed(self.shelf.states()), None)
+        previous = next(reversed(self.catalog.states()), None)
         save = Save(f"{self.step:09x}", [Manifest("step", self.step)], shards, 1, previous)
-        self._writer.start(save, self.shelf, copy=True)
+        self._writer.start(save, self.catalog, copy=True)
         self._writer.wait()
         assert self._writer.committed()
         [self.last] = CheckpointCatalog(self.folder).states()
@@ -69,6 +72,21 @@ def test_a_table_is_written_by_the_rows_whose_bits_changed(tmp_path, dtype):
         assert 0 < saves.add(table=weights) < 400
 
 
+def test_a_densely_trained_matrix_is_saved_without_a_look_at_the_old_one(tmp_path, monkeypatch):
+    monkeypatch.delattr(Reader, "peek")
+    saves, weights = Saves(tmp_path), table()
+    for step in range(3):
+        assert saves.add(matrix=weights + step) > weights.nbytes
+
+
+def test_a_table_is_patched_by_a_start_that_did_not_write_it(tmp_path):
+    saves, weights = Saves(tmp_path), table()
+    saves.add(table=weights)
+    saves.start_again()
+    weights[7] = 0
+    assert 0 < saves.add(table=weights) < 400
+
+
 def test_a_table_of_zeros_costs_nothing_until_its_rows_are_touched(tmp_path):
     saves, moments = Saves(tmp_path), torch.zeros(ROWS, 16)
     assert saves.add(moments=moments) < 400
@@ -88,9 +106,12 @@ def test_chains_are_bounded_and_rotation_never_breaks_one(tmp_path):
 
 @pytest.mark.parametrize("kind", disk.DAMAGE)
 @pytest.mark.parametrize("changed", [False, True])
-def test_a_save_never_builds_on_a_damaged_file(tmp_path, kind, changed):
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_save_never_builds_on_a_damaged_file(tmp_path, kind, changed, resumed):
     saves, weights = Saves(tmp_path), table()
     saves.add(table=weights)
+    if resumed:
+        saves.start_again()
     disk.DAMAGE[kind](saves.folder.checkpoints / next(iter(saves.last.files)))
     weights[0] += changed
     assert saves.add(table=weights) > weights.nbytes

@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import fcntl
 import json
 import math
+import mmap
 import os
 import re
 import secrets
@@ -24,7 +26,7 @@ Chunk = bytes | memoryview
 TEMPORARY = ".partial-"
 _LEFTOVER = re.compile(re.escape(TEMPORARY) + r"[0-9a-f]{9,}(-rank\d+)?")
 _BLOCK = 1 << 22
-_SMALL_WRITE = 1 << 16
+_DIRECT = getattr(os, "O_DIRECT", 0)  # macOS has none
 _LONGEST_WAIT = 2.0
 _LAST_CHANCE_SECONDS = 10.0  # for a failing write after a signal; schedulers kill after about 30
 _READ_WAITS = (0.02, 0.1, 0.5, 2.0)
@@ -71,12 +73,14 @@ def impatient(stopping: Callable[[], object]) -> Iterator[None]:
         _deadlines[:] = [other for other in _deadlines if other is not has_passed]
 
 
-def write(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True) -> None:
+def write(
+    path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True, direct: bool = False
+) -> None:
     """Replace `path` in one step: a reader sees the old file or the new one, never a part."""
     _check_guards(path)
     partial = path.with_name(TEMPORARY + secrets.token_hex(6))
     try:
-        create(partial, content, durable=durable)
+        create(partial, content, durable=durable, direct=direct)
         partial.replace(path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -86,11 +90,18 @@ def write(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True)
         sync(path.parent)
 
 
-def create(path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True) -> None:
-    """Write a new file under the name that it is given. A failure may leave a part of it."""
+def create(
+    path: Path, content: bytes | Iterable[Chunk], *, durable: bool = True, direct: bool = False
+) -> None:
+    """Write a new file under the name that it is given. A failure may leave a part of it.
+
+    With `direct`, its whole blocks go past the page cache, which costs far more processor time to
+    fill than the bytes do to copy. That suits a large file that nobody is about to read.
+    """
     with _descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-        for chunk in [content] if isinstance(content, bytes) else _joined(content):
-            _write_all(fd, chunk)
+        for block in [content] if isinstance(content, bytes) else _in_blocks(content):
+            written = _write_direct(fd, block) if direct and len(block) == _BLOCK else 0
+            _write_all(fd, block[written:])
         if durable:
             os.fsync(fd)
 
@@ -299,16 +310,33 @@ def _descriptor(path: Path, flags: int) -> Iterator[int]:
         os.close(fd)
 
 
-def _joined(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    """Small chunks go together: on a mounted drive each write is a round trip."""
-    held = b""
+def _in_blocks(chunks: Iterable[Chunk]) -> Iterator[memoryview]:
+    """The same bytes in one reused buffer. On a mounted drive each write is a round trip."""
+    # A direct write needs memory that begins at a page, and that a fork does not copy.
+    block, filled = memoryview(mmap.mmap(-1, _BLOCK)), 0
     for chunk in chunks:
-        if len(held) + len(chunk) > _SMALL_WRITE:
-            yield from (held, chunk)
-            held = b""
-        else:
-            held += chunk
-    yield held
+        rest = memoryview(chunk).cast("B")
+        while rest:
+            size = min(len(rest), _BLOCK - filled)
+            block[filled : filled + size] = rest[:size]
+            rest, filled = rest[size:], (filled + size) % _BLOCK
+            if not filled:
+                yield block
+    yield block[:filled]
+
+
+def _write_direct(fd: int, block: Chunk) -> int:
+    """Returns how much was written: nothing on a file system that takes no direct writes."""
+    heartbeat.pulse()
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, _DIRECT)
+        return os.write(fd, block)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
 
 
 def _write_all(fd: int, chunk: Chunk) -> None:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from steadyrun.base import files
 from steadyrun.errors import Damaged
 from steadyrun.runtime.tensors import raw_bytes
-from steadyrun.store.manifest import File, Piece, Stored
+from steadyrun.store.manifest import File, Piece, Place, Stored
 from steadyrun.store.reader import ROWS, Reader
 from steadyrun.store.snapshot import Shard
 from steadyrun.store.tensor_file import as_rows, dtype_code
@@ -27,21 +27,31 @@ _COMPARED_BYTES = 1 << 22  # at a time
 # A file is not kept alive for less than this share of its bytes.
 _WORTH_KEEPING = 0.05
 
+Samples = dict[Place, np.ndarray]  # of tables as they were written; see `_sample`
+
 
 @dataclass
 class Delta:
     tensors: dict[str, Stored] = field(default_factory=dict)
     reused: dict[str, File] = field(default_factory=dict)
     contents: dict[str, dict[str, torch.Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    samples: Samples = field(default_factory=dict)  # for the next plan
 
 
 def plan(
-    shards: Mapping[str, Shard], previous: Reader | None, file_for: Callable[[str], str]
+    shards: Mapping[str, Shard],
+    previous: Reader | None,
+    file_for: Callable[[str], str],
+    samples: Samples | None = None,
 ) -> Delta:
-    """What to write for `shards`, given the last checkpoint. `file_for(name)` names a new file."""
+    """What to write for `shards`, given the last checkpoint. `file_for(name)` names a new file.
+
+    The `samples` of the last plan spare a densely trained model all reading of the old files.
+    """
     sums = {k: s.checksum or files.checksum(raw_bytes(s.tensor)) for k, s in shards.items()}
-    bases = _bases(shards, sums, previous) if previous else {}
-    delta = Delta()
+    old_files = previous.manifest.files if previous else {}
+    delta = Delta(samples={k: v for k, v in (samples or {}).items() if k[0] in old_files})
+    bases = _bases(shards, sums, previous, delta.samples) if previous else {}
     seen: dict[tuple[object, ...], Piece] = {}  # tied weights, among others, are written once
     for name, shard in shards.items():
         tensor, code = shard.tensor, dtype_code(shard.tensor)
@@ -63,17 +73,18 @@ def plan(
         else:
             delta.contents[file][name] = tensor
             piece = replace(fresh, base=(file, name))
+            if _is_table(tensor):
+                delta.samples[file, name] = _sample(as_rows(tensor))
         if not shard.external:
             seen[content] = piece
         delta.tensors[name] = Stored(code, shard.shape, (piece,), shard.external)
-    if previous:
-        used = {file for stored in delta.tensors.values() for file in stored.files}
-        delta.reused = {k: v for k, v in previous.manifest.files.items() if k in used}
+    used = {file for stored in delta.tensors.values() for file in stored.files}
+    delta.reused = {k: v for k, v in old_files.items() if k in used}
     return delta
 
 
 def _bases(
-    shards: Mapping[str, Shard], sums: Mapping[str, str], previous: Reader
+    shards: Mapping[str, Shard], sums: Mapping[str, str], previous: Reader, samples: Samples
 ) -> dict[str, Piece]:
     """The earlier pieces that are worth building on, and whose files are still whole."""
     found = {}
@@ -86,7 +97,8 @@ def _bases(
     useful = {
         name: piece
         for name, piece in found.items()
-        if piece.checksum == sums[name] or _looks_patchable(shards[name].tensor, piece, previous)
+        if piece.checksum == sums[name]
+        or _looks_patchable(shards[name].tensor, piece, previous, samples)
     }
     wanted: Counter[str] = Counter()
     for name, piece in useful.items():
@@ -107,28 +119,37 @@ def _is_whole(reader: Reader, file: str) -> bool:
     return True
 
 
-def _looks_patchable(tensor: torch.Tensor, old: Piece | None, previous: Reader | None) -> bool:
-    """A guess from a few rows, which spares a densely trained matrix a reading of the old one."""
-    is_table = tensor.dim() == 2 and len(tensor) >= _FEWEST_ROWS
-    if (
-        not is_table
-        or tensor.nbytes < _SMALLEST_TABLE
-        or (old and len(old.patches) >= LONGEST_CHAIN)
-    ):
+def _is_table(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 2 and len(tensor) >= _FEWEST_ROWS and tensor.nbytes >= _SMALLEST_TABLE
+
+
+def _sample(rows: np.ndarray) -> np.ndarray:
+    """The sums of a few rows' bits. A row that has changed hardly ever keeps its sum."""
+    sums: np.ndarray = rows[:: len(rows) // _SAMPLED_ROWS].sum(axis=1)
+    return sums
+
+
+def _looks_patchable(tensor: torch.Tensor, old: Piece, previous: Reader, samples: Samples) -> bool:
+    """A guess from a few rows, which spares a densely trained matrix a comparison of all."""
+    if not _is_table(tensor) or len(old.patches) >= LONGEST_CHAIN:
         return False
-    sample = slice(None, None, len(tensor) // _SAMPLED_ROWS)
+    if old.base in samples:
+        return _is_near(tensor, samples[old.base])
     try:
-        differs = as_rows(tensor)[sample] != _base_rows(tensor, old, previous)[sample]
+        return _is_near(tensor, _sample(_base_rows(tensor, old, previous)))
     except (SafetensorError, OSError, ValueError):  # the file has not been verified yet
         return False
-    return bool(differs.any(axis=1).mean() <= 0.75)
+
+
+def _is_near(tensor: torch.Tensor, sample: np.ndarray | int) -> bool:
+    return bool((_sample(as_rows(tensor)) != sample).mean() <= 0.75)
 
 
 def _changed_rows(
     tensor: torch.Tensor, old: Piece | None, previous: Reader | None
 ) -> np.ndarray | None:
     """The rows that differ from `old`, or from zeros; None if writing them all is as good."""
-    if not _looks_patchable(tensor, old, previous):
+    if not (old or (_is_table(tensor) and _is_near(tensor, 0))):  # `old` has passed that test
         return None
     new, base = as_rows(tensor), _base_rows(tensor, old, previous)
     stride = max(_COMPARED_BYTES // new[0].nbytes, 1)

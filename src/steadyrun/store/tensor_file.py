@@ -33,7 +33,7 @@ _CODES = {
 }
 DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
-_CHUNK = 1 << 20  # small enough to be still in the cache when it is written
+_CHUNK = 1 << 20  # small enough to be still in the processor's cache when it is copied
 
 
 def dtype_code(tensor: torch.Tensor) -> str:
@@ -72,5 +72,5 @@ def write(
                 digest.update(chunk)
                 yield chunk
 
-    files.write(path, chunks())
+    files.write(path, chunks(), direct=True)
     return File(len(head) + size, digest.hexdigest())

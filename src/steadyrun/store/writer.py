@@ -42,6 +42,7 @@ class Writer:
         self._folder, self._rank, self._ranks = folder, rank, ranks
         self._before_commit = before_commit
         self._snapshot = Snapshot()
+        self._samples: delta.Samples = {}
         self._copied, self._idle, self._abandoned = (threading.Event() for _ in range(3))
         self._copied.set()
         self._idle.set()
@@ -125,7 +126,9 @@ class Writer:
             save.shards,
             Reader(self._folder, save.previous) if save.previous else None,
             lambda name: data_name(step, save.token, group_of(name), self._rank),
+            self._samples,
         )
+        self._samples = plan.samples
         paths = {name: self._folder.checkpoints / name for name in plan.contents}
         try:
             written = {
