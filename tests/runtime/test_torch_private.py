@@ -154,6 +154,11 @@ def test_index_batches():
     assert private.index_batches(iter([1])) is None
 
 
+def test_batch_size_of():
+    loaders = [torch.utils.data.DataLoader(range(6), size) for size in (2, None)]
+    assert [private.batch_size_of(iter(data)) for data in (*loaders, [1])] == [2, None, None]
+
+
 def test_has_workers():
     loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
     assert not private.has_workers(loader)

@@ -130,6 +130,13 @@ def index_batches(iterator: Any) -> Iterator[Any] | None:
     return indices
 
 
+def batch_size_of(thing: Any) -> int | None:
+    """The size of the batches that `thing` gives, if it is a DataLoader's iterator and knows."""
+    if not issubclass(type(thing), torch.utils.data.dataloader._BaseDataLoaderIter):
+        return None
+    return getattr(thing._index_sampler, "batch_size", None)
+
+
 def has_workers(loader: Any) -> bool:
     """Whether a DataLoader with persistent workers has started them."""
     return loader._iterator is not None

@@ -70,8 +70,8 @@ def follow(
 def _evaluators(journal: Journal, evals: Mapping[str, Eval]) -> dict[str, Evaluator]:
     """With the run's own seed and names, so that a set is scored as the run would score it."""
     start = journal.last("start")
-    seed, by_name = start["identity"]["seed"] if start else 0, record.has_subsets_by_name(start)
-    return {k: Evaluator(k, spec, seed, subset_by_name=by_name) for k, spec in evals.items()}
+    seed, legacy = start["identity"]["seed"] if start else 0, record.is_legacy(start)
+    return {k: Evaluator(k, spec, seed, legacy=legacy) for k, spec in evals.items()}
 
 
 def _load(folder: Folder, manifest: Manifest, model: nn.Module, *, averaged: bool) -> bool:

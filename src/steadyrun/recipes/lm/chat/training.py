@@ -15,6 +15,7 @@ from steadyrun.recipes.lm.chat import answers, batches
 from steadyrun.recipes.lm.chat.answers import EXACT_MATCH, Answerer, Questions
 from steadyrun.recipes.lm.chat.preference import DEFAULT_BETA, Reference
 from steadyrun.recipes.lm.settings import Train
+from steadyrun.step.task import RatedTask
 from steadyrun.text.records.encoding import Marked
 from steadyrun.text.records.layout import ChatLayout
 from steadyrun.text.records.sets import Example, Records
@@ -54,14 +55,14 @@ class RecordTraining:
             noise, vocab = self._settings.noise, self._layout.tokenizer.vocab_size
             loss = functools.partial(batches.answer_loss, noise=noise, vocab=vocab)
             count = batches.count_trained
-        return sr.Task(
+        return RatedTask(
             records,
             loss,
             count=count,
             collate=self.collate,
             share=share,
             unit="tokens",
-            _rate_count=batches.count_read,
+            rate_count=batches.count_read,
         )
 
     def mixture(self, examples: Any) -> sr.Eval:
