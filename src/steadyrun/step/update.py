@@ -99,17 +99,30 @@ class Updater:
         self._outcomes: list[Outcome] = []
         self._has_checked_order = False
         self._forget_gradients()
+        self._prepare(config)
 
     def update(self, work: Work, state: TrainState) -> None:
-        """Make or skip the update. The host reads from the device once."""
+        """Make or skip the update."""
         plan, config = state.plan, state.config
         lr = self._optimizers.steer(plan.rate(work.step - 1), config.weight_decay or 0.0)
-        if not work.micros:
-            with self._changing():
-                self._parallel.after_step(work.step, config, last=work.step == plan.total)
-            self._outcomes.append(Outcome(work, lr, skip="masked"))
+        if work.micros:
+            self._outcomes.append(self._train(work, state, lr))
             return
+        with self._changing():
+            self._parallel.after_step(work.step, config, last=work.step == plan.total)
+        self._outcomes.append(Outcome(work, lr, skip="masked"))
 
+    def outcomes(self) -> list[Outcome]:
+        """What came of the updates since the last call."""
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def _prepare(self, config: Config) -> None:
+        """For what a device needs before its first update."""
+
+    def _train(self, work: Work, state: TrainState, lr: float) -> Outcome:
+        """The host reads from the device once."""
+        plan, config = state.plan, state.config
         scale = state.loss_scale.scale if config.precision == "fp16" else 1.0
         self._buffers.remember()
         with out_of_memory.during("pass", self._world.device, len(work.request.micro(0))):
@@ -127,9 +140,7 @@ class Updater:
             if skip:
                 self._buffers.restore()
             else:
-                shrink = min(config.clip / (own_norm + 1e-6), 1.0) if config.clip else 1.0
-                if gradients and shrink / scale != 1:
-                    torch_private.foreach_mul_(gradients, shrink / scale)
+                clip(gradients, own_norm, config.clip or None, scale)
                 if work.micros[0].weight or not self._parallel.own_weights:
                     with out_of_memory.during("update", self._world.device):
                         self._optimizers.step()
@@ -137,12 +148,7 @@ class Updater:
             self._parallel.after_step(work.step, config, last=work.step == plan.total)
             if config.ema and not skip:
                 self._ema.update(config.ema, work.step)
-        self._outcomes.append(Outcome(work, lr, values, norm, skip))
-
-    def outcomes(self) -> list[Outcome]:
-        """What came of the updates since the last call."""
-        outcomes, self._outcomes = self._outcomes, []
-        return outcomes
+        return Outcome(work, lr, values, norm, skip)
 
     def _accumulate(
         self, work: Work, config: Config, weights: Sequence[Any], scale: float = 1.0
@@ -294,6 +300,20 @@ def _on_host(mean: Any) -> Any:
 
 def _detached(mean: Any) -> Any:
     return mean.detach().float().reshape(()) if isinstance(mean, torch.Tensor) else float(mean)
+
+
+def clip(gradients: list[torch.Tensor], norm: Any, limit: Any, scale: float = 1.0) -> None:
+    """Bring the norm down to `limit`, if there is one, and undo the loss's `scale`.
+
+    On XLA `norm` and `limit` are tensors, which must not be read.
+    """
+    shrink = 1.0 if limit is None else limit / (norm + 1e-6)
+    if isinstance(shrink, torch.Tensor):
+        shrink = shrink.clamp(max=1.0)
+        for gradient in gradients:
+            gradient.mul_(shrink)
+    elif gradients and (factor := min(shrink, 1.0) / scale) != 1:
+        torch_private.foreach_mul_(gradients, factor)
 
 
 def total_norm(gradients: list[torch.Tensor], device: torch.device) -> torch.Tensor:

@@ -8,7 +8,6 @@ would compile anew whenever one of them was 0 or 1, or equal to another.
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -17,62 +16,49 @@ import torch_xla
 
 from steadyrun.config import Config
 from steadyrun.errors import BadInput
-from steadyrun.runtime.parallel import Parallel, sparse_tables
-from steadyrun.step.ema import EMA, warmed_up
-from steadyrun.step.feed import Feed, Work
+from steadyrun.runtime.parallel import sparse_tables
+from steadyrun.step.ema import warmed_up
+from steadyrun.step.feed import Work
 from steadyrun.step.guard import Guard
-from steadyrun.step.optimizers import Optimizers
 from steadyrun.step.state import TrainState
-from steadyrun.step.update import Outcome, Updater, total_norm
+from steadyrun.step.update import Outcome, Updater, clip, total_norm
 
 
 class MaskedUpdater(Updater):
     stride = 20
+    _reports: dict[int, torch.Tensor]  # by step, still on the device
 
-    def __init__(
-        self,
-        parallel: Parallel,
-        optimizers: Optimizers,
-        ema: EMA,
-        feed: Feed,
-        config: Config,
-        changing: Callable[[], AbstractContextManager[None]],
-    ) -> None:
+    def outcomes(self) -> list[Outcome]:
+        outcomes, reports, self._reports = super().outcomes(), self._reports, {}
+        if not reports:
+            return outcomes
+        # The guard as it will be at each step, so that it does not matter when the reads fall.
+        guard = copy.deepcopy(self._guard)
+        return [o if o.skip else self._filled(o, reports[o.work.step], guard) for o in outcomes]
+
+    def _prepare(self, config: Config) -> None:
         if config.precision == "fp16":
             raise BadInput("XLA has no fp16 training. Use --precision bf16.")
         if config.compile:
             raise BadInput("XLA compiles every step as it is. Leave out --compile.")
-        if sparse_tables(parallel.model):
+        if sparse_tables(self._parallel.model):
             raise BadInput("XLA has no sparse gradients. Use sparse=False, or another device.")
-        super().__init__(parallel, optimizers, ema, feed, config, changing)
-        for group in optimizers.groups:
+        for group in self._optimizers.groups:
             if "capturable" in group:  # keeps the count of steps on the device, to be masked too
                 group["capturable"] = True
-        self._unread: list[tuple[Outcome, torch.Tensor | None]] = []
+        self._reports = {}
 
-    def update(self, work: Work, state: TrainState) -> None:
-        config = self._config = state.config
-        self._guard = state.guard
-        lr = self._optimizers.steer(state.plan.rate(work.step - 1), config.weight_decay or 0.0)
-        if not work.micros:
-            self._unread.append((Outcome(work, lr, skip="masked"), None))
-            return
+    def _train(self, work: Work, state: TrainState, lr: float) -> Outcome:
+        """The outcome has only the names of its values, until `outcomes` reads them."""
+        self._config, self._guard = state.config, state.guard
         torch_xla.sync()  # what a hook or a resume left pending must not alter the step's graph
         with self._changing():
-            names, report, undo_on_host = self._trace(work, config)
+            names, report, undo_on_host = self._trace(work, state.config)
         torch_xla.sync()
         if undo_on_host and not report.cpu()[-1]:
             undo_on_host()
-        self._unread.append((Outcome(work, lr, dict.fromkeys(names, 0.0)), report))
-
-    def outcomes(self) -> list[Outcome]:
-        unread, self._unread = self._unread, []
-        outcomes: list[Outcome] = []
-        # The guard as it will be at each step, so that it does not matter when the reads fall.
-        guard = copy.deepcopy(self._guard) if unread else Guard()
-        for outcome, report in unread:
-            outcomes.append(outcome if report is None else self._filled(outcome, report, guard))
-        return outcomes
+        self._reports[work.step] = report
+        return Outcome(work, lr, dict.fromkeys(names, 0.0))
 
     def _filled(self, outcome: Outcome, report: torch.Tensor, guard: Guard) -> Outcome:
         *means, norm, finite = report.cpu().tolist()
@@ -93,7 +79,7 @@ class MaskedUpdater(Updater):
         numbers = [config.clip or 0.0, 1 - warmed_up(config.ema or 0.0, work.step)]
         numbers += [float(group.get("lr") or 0) for group in groups]
         numbers += [micro.weight for micro in work.micros]
-        clip, pull, *rest = torch.tensor(numbers).to(device).unbind()
+        limit, pull, *rest = torch.tensor(numbers).to(device).unbind()
         rates, weights = rest[: len(groups)], rest[len(groups) :]
 
         buffers = [buffer.detach().clone() for buffer in self._buffers.now()]
@@ -105,10 +91,7 @@ class MaskedUpdater(Updater):
         with torch.no_grad():
             for buffer, before in zip(self._buffers.now(), buffers, strict=True):
                 _keep_unless(finite, buffer, before)
-            if config.clip:
-                shrink = (clip / (norm + 1e-6)).clamp(max=1.0)
-                for gradient in gradients:
-                    gradient.mul_(shrink)
+            clip(gradients, norm, limit if config.clip else None)
             undo_on_host = self._step(finite, rates)
             for mean, weight in zip(*self._ema.pairs(), strict=True):
                 mean.copy_(torch.where(finite, mean + pull * (weight - mean), mean))
