@@ -92,16 +92,11 @@ class Loop:
         """Steps completed. A step is a turn of a wrapped loop in which no other one ran."""
         return self._driver.step
 
-    # For hooks
+    # For hooks, as on `Run`, so that one hook can serve both
 
     @property
     def folder(self) -> Path:
         return self._driver.folder.path
-
-    @property
-    def config(self) -> Config:
-        """The settings in force, live changes included."""
-        return self._driver.config
 
     @property
     def is_chief(self) -> bool:
