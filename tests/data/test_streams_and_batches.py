@@ -1,5 +1,6 @@
 """Data that is not just examples by index: streams, ready-made batches, and data that changes."""
 
+import itertools
 import multiprocessing
 
 import pytest
@@ -9,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, Sampler, SequentialSample
 import steadyrun as sr
 from steadyrun.data.stamp import stamp
 from tests import toy
-from tests.run.test_scripts import killed_and_resumed
+from tests.run.test_scripts import as_first_release, killed_and_resumed
 from tests.support import assert_identical, rows
 
 DATA = toy.Augmented(24, noise=0)
@@ -142,6 +143,12 @@ class Wrapped:
         return len(BATCHES)
 
     def __iter__(self):
+        for x, y, _ in DataLoader(DATA, 4):
+            yield x, y
+
+
+class Made:
+    def __iter__(self):
         return iter(BATCHES)
 
 
@@ -149,9 +156,9 @@ class Remembering:
     next = 0
 
     def __iter__(self):
-        while self.next < len(BATCHES):
+        for batch in itertools.islice(Wrapped(), self.next, None):
             self.next += 1
-            yield BATCHES[self.next - 1]
+            yield batch
         self.next = 0
 
     def state_dict(self):
@@ -167,12 +174,12 @@ class Trimming(DataLoader):
 
 
 READY_MADE = {
-    "list": lambda: BATCHES,
+    "list": lambda: DataLoader(BATCHES, batch_size=None),
     "wrapper": Wrapped,
     "with state": Remembering,
-    "generator": lambda: (batch for batch in BATCHES * 2),
+    "generator": lambda: (batch[:2] for _ in range(2) for batch in DataLoader(DATA, 4)),
     "loader subclass": lambda: Trimming(DATA, 4),
-    "said so": lambda: DataLoader(Wrapped(), batch_size=None),
+    "said so": lambda: DataLoader(Made(), batch_size=None),
 }
 
 
@@ -185,7 +192,7 @@ def test_ready_made_batches_reach_the_loss_as_they_are(tmp_path, kind, kill):
         loss = noting(seen, lambda batch: [part.tolist() for part in batch])
         return {
             "tasks": sr.Task(READY_MADE[kind](), loss),
-            "evals": {"val": sr.Eval(BATCHES, toy.loss)},
+            "evals": {"val": sr.Eval(Wrapped(), toy.loss)},
         }
 
     killed_and_resumed(tmp_path, make, kill, epochs=2, save_every=4, batch_size=None)
@@ -195,16 +202,61 @@ def test_ready_made_batches_reach_the_loss_as_they_are(tmp_path, kind, kill):
 
 def test_a_set_of_ready_made_batches_scores_as_its_examples_do():
     model = toy.model()
-    scores = [sr.evaluate(model, sr.Eval(data, toy.loss))["loss"] for data in (BATCHES, DATA)]
-    assert scores[0] == pytest.approx(scores[1])
+    ragged = [(DATA.x[:20], DATA.y[:20]), (DATA.x[20:], DATA.y[20:])]
+    sets = DATA, Wrapped(), DataLoader(ragged, batch_size=None)
+    scores = [sr.evaluate(model, sr.Eval(data, toy.loss))["loss"] for data in sets]
+    assert scores[1:] == pytest.approx(scores[:1] * 2)
+    with pytest.raises(sr.BadInput, match="batch_size=None"):
+        sr.evaluate(model, sr.Eval(ragged, toy.loss))
 
 
-@pytest.mark.parametrize(("collate", "warns"), [(None, True), (default_collate, False)])
-def test_sequences_that_look_like_batches_are_stacked_as_asked(tmp_path, capsys, collate, warns):
-    task = sr.Task(BATCHES, noting(seen := [], lambda batch: batch[0].shape), collate=collate)
-    toy.run(tmp_path, tasks=task, steps=1, batch_size=3).fit()
-    assert seen == [(3, 4, 6)]
-    assert ("shape of batches of 4" in capsys.readouterr().err) == warns
+def taken_apart():
+    while True:
+        for x, y in DataLoader(BATCHES, 2):
+            yield from zip(x, y, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("data", "size", "collate"),
+    [
+        (lambda: BATCHES, None, None),
+        (lambda: BATCHES, 4, None),
+        (lambda: BATCHES, 4, default_collate),
+        (Made, None, None),
+        (taken_apart, 4, None),
+        (Wrapped, 3, None),
+        (Wrapped, 4, default_collate),
+    ],
+)
+def test_examples_with_the_shape_of_batches_are_stacked(tmp_path, capsys, data, size, collate):
+    task = sr.Task(data(), noting(seen := [], lambda batch: batch[0].shape), collate=collate)
+    toy.run(tmp_path, tasks=task, steps=1, batch_size=size).fit()
+    assert seen == [(size or 32, 4, 6)]
+    assert ("give DataLoader(data, batch_size=None)" in capsys.readouterr().err) != bool(collate)
+
+
+@pytest.mark.parametrize(
+    ("data", "size", "shape", "firsts"),
+    [
+        (Wrapped, 4, (4, 4, 6), [0, 16, 8]),
+        (lambda: Trimming(DATA, 12), None, (12, 6), [0, 12, 0]),
+        (lambda: DataLoader(DATA, 12, sampler=Rotating()), 18, (12, 6), [0, 12, 0]),
+    ],
+)
+def test_a_run_of_the_first_release_reads_on_as_it_did(
+    tmp_path, monkeypatch, data, size, shape, firsts
+):
+    def fit(steps):
+        task = sr.Task(data(), noting(seen, lambda batch: batch[0]))
+        toy.run(tmp_path, tasks=task, steps=steps, batch_size=size).fit()
+
+    seen = []
+    with as_first_release(monkeypatch):
+        fit(1)
+    fit(2)
+    fit(3)
+    assert {x.shape for x in seen} == {shape}
+    assert [x.flatten()[0] for x in seen] == list(DATA.x[firsts, 0])
 
 
 @pytest.mark.parametrize(

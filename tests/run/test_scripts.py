@@ -1,5 +1,6 @@
 """Things that people's own scripts do, which must train as meant, or be named."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -22,6 +23,15 @@ def killed_and_resumed(tmp_path, make, kill, **options):
         toy.run(tmp_path / "cut", **make(), **options, crash_at=kill).fit()
     toy.run(tmp_path / "cut", **make(), **options).fit()
     assert_identical(tmp_path / "whole", tmp_path / "cut")
+
+
+@contextlib.contextmanager
+def as_first_release(monkeypatch):
+    """A run that begins inside reads its data, and records its start, as version 0.1.0 did."""
+    with monkeypatch.context() as patch:
+        patch.setattr("steadyrun.run.record.is_legacy", lambda start: True)
+        patch.setattr("steadyrun.run.record.unchecked", lambda *a, **kw: {})
+        yield
 
 
 @dataclasses.dataclass
@@ -257,9 +267,7 @@ def test_a_subset_is_the_same_in_the_run_and_outside_it(tmp_path):
 
 def test_a_run_of_the_first_release_keeps_its_subset(tmp_path, monkeypatch):
     options = {"evals": {"val": (spec := sr.Eval(DATA, toy.loss, examples=8))}, "seed": 5}
-    with monkeypatch.context() as as_released:
-        as_released.setattr("steadyrun.run.record.has_subsets_by_name", lambda start: True)
-        as_released.setattr("steadyrun.run.record.unchecked", lambda *a, **kw: {})
+    with as_first_release(monkeypatch):
         toy.run(tmp_path, **options, steps=1).fit()
     for steps in (2, 3):
         run = toy.run(tmp_path, **options, steps=steps)

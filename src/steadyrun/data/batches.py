@@ -17,6 +17,8 @@ from steadyrun.runtime import torch_private
 
 Collate = Callable[[Any], Any]
 
+IF_READY_MADE = "If they are ready-made batches, give DataLoader(data, batch_size=None)."
+
 _DEEPEST = 4  # objects inside objects
 _MOST_LEAVES = 10_000  # of one object, which may point at the whole dataset
 
@@ -27,7 +29,8 @@ def stack(examples: Any) -> Any:
     except (TypeError, RuntimeError) as error:
         raise BadInput(
             f"Cannot stack these examples into a batch ({error}). Expected tensors, arrays or "
-            "numbers of one shape, alone or in tuples or dicts; for anything else give collate=."
+            "numbers of one shape, alone or in tuples or dicts; for anything else give collate=. "
+            f"{IF_READY_MADE}"
         ) from error
 
 

@@ -1,54 +1,74 @@
-"""Tell a list or iterable of ready-made batches from one of examples."""
+"""Tell ready-made batches from examples by where they come from.
 
-from collections.abc import Callable
+Their shape cannot tell: a tagged sequence looks just like a batch of rows and their labels.
+"""
+
+import gc
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 from steadyrun.base import console
 from steadyrun.data import batches
+from steadyrun.runtime import torch_private
 
 _MOST_CHANNELS = 4
+_DEEPEST = 6  # references from a wrapper to its loader
+_MOST_REFERENCES = 100  # an object with more is data, and not a wrapper
 
 
 class Recogniser:
-    """Judges the data of `name` by one item, and tells the user if that has a batch's shape.
+    """Judges the data of `name` by its first item, and tells the user if there is room for doubt.
 
-    `expect(size)` says whether the script's settings fit batches of that size.
+    A script that gives sizes, and not that of its loader's batches, may mean to stack those.
     """
 
-    def __init__(self, name: str, expect: Callable[[int], bool]) -> None:
-        self._name, self._expect = name, expect
+    def __init__(self, name: str, batch_size: int | None, micro_batch_size: int | None) -> None:
+        self._name, self._batch_size, self._micro_batch_size = name, batch_size, micro_batch_size
         self._verdict: bool | None = None
 
-    def is_batch(self, item: Any, *, lone_tensor: bool = False) -> bool:
-        """One tensor alone may well be an image or a sequence, so it needs `lone_tensor`."""
+    def is_batch(self, item: Any, iterator: Iterator[Any] | None = None) -> bool:
+        """Whether `iterator`, which has just given `item`, passes on a DataLoader's batches."""
         if self._verdict is None:
-            size = _apparent_size(item, lone_tensor)
-            self._verdict = size is not None and self._judge(size)
+            self._verdict = self._judge(item, iterator)
         return self._verdict
 
-    def _judge(self, size: int) -> bool:
+    def _judge(self, item: Any, iterator: Iterator[Any] | None) -> bool:
+        size = batches.length(item)
+        is_loaders = size > 1 and size in _batch_sizes_behind(iterator)
         as_examples = "If each is one example, give collate=torch.utils.data.default_collate."
-        if self._expect(size):
-            console.say(
-                f"Each item of {self._name!r} is taken as a ready-made batch, the first of {size} "
-                f"examples. {as_examples}"
-            )
+        if is_loaders and (self._batch_size in (None, size) or self._micro_batch_size == size):
+            console.say(f"{self._name!r} passes on a DataLoader's batches of {size}. {as_examples}")
             return True
-        console.warn(
-            f"The items of {self._name!r} have the shape of batches of {size}, and are stacked as "
-            f"examples. If they are batches, give DataLoader(data, batch_size=None). {as_examples}"
-        )
+        if is_loaders or _has_shape_of_batch(item):
+            console.warn(
+                f"The items of {self._name!r} have the shape of batches of {size}, and are stacked "
+                f"as examples. {batches.IF_READY_MADE} {as_examples}"
+            )
         return False
 
 
-def _apparent_size(item: Any, lone_tensor: bool) -> int | None:
-    """The length that all of a batch's tensors share, or None if `item` does not look like one."""
+def _batch_sizes_behind(iterator: object) -> set[int | None]:
+    """Of the loaders that it is reading. A generator, `map` or `zip` shows what it holds to gc."""
+    things, seen = [iterator], dict[int, object]()
+    for _ in range(_DEEPEST):
+        seen |= {id(thing): thing for thing in things}
+        held = [
+            gc.get_referents(thing)
+            for thing in things
+            if not issubclass(type(thing), type | ModuleType | FunctionType)
+        ]
+        inner = {id(t): t for some in held if len(some) <= _MOST_REFERENCES for t in some}
+        things = [thing for key, thing in inner.items() if key not in seen]
+    return set(map(torch_private.batch_size_of, seen.values()))
+
+
+def _has_shape_of_batch(item: Any) -> bool:
+    """Whether it is several tensors of one length, other than the usual kinds of example."""
     shapes = batches.shapes(item)
-    if len(shapes) < (1 if lone_tensor else 2) or not all(shapes):
-        return None
+    if len(shapes) < 2 or not all(shapes):
+        return False
     size, dimensions = shapes[0][0], {len(shape) for shape in shapes}
-    if size < 2 or any(shape[0] != size for shape in shapes):
-        return None
-    are_tokens = dimensions == {1}  # one example's ids and labels are equally long too
+    are_tokens = dimensions == {1}  # one example's ids and labels
     are_images = dimensions == {3} and size <= _MOST_CHANNELS
-    return None if are_tokens or are_images else size
+    return size > 1 and all(shape[0] == size for shape in shapes) and not (are_tokens or are_images)

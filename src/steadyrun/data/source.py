@@ -1,6 +1,5 @@
 """Whatever the user gives as data, behind one interface."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -62,8 +61,13 @@ class LoadOptions:
     workers: int | None = None
     whole: bool = False  # every example counts, whatever a DataLoader would drop or draw
     subset: int | None = None  # read a fixed, seeded choice of this many examples
-    subset_by_name: bool = False  # as version 0.1.0 chose it: by `name` and `seed`
-    recogniser: Recogniser | None = None  # else lists and iterables hold examples
+    legacy: bool = False  # the run was begun by version 0.1.0, and goes on reading as that did
+    recogniser: Recogniser | None = None  # else iterables hold examples
+
+    @property
+    def sets_epoch(self) -> bool:
+        """Whether data that has a `set_epoch` is told of each pass."""
+        return not (self.whole or self.legacy)
 
 
 def open_source(data: Any, reading: LoadOptions) -> Source:
@@ -73,16 +77,11 @@ def open_source(data: Any, reading: LoadOptions) -> Source:
         data = torch_data.TensorDataset(*map(torch.as_tensor, data))
     elif isinstance(data, Mapping) and _are_columns(list(data.values()), reading.name):
         data = torch_data.StackDataset(**data)
-    recogniser = None if reading.collate else reading.recogniser
+    recogniser = None if reading.collate or reading.legacy else reading.recogniser
     if not _is_indexed(data, reading.name):
-        if recogniser is None:
-            return _open_stream(data, reading, batched=False)
-        # By torch's convention an IterableDataset yields examples, such as one image each.
-        lone = not isinstance(data, torch_data.IterableDataset)
-        is_batch = functools.partial(recogniser.is_batch, lone_tensor=lone)
-        return _open_stream(data, reading, batched=is_batch)
-    if recogniser and isinstance(data, list | tuple) and recogniser.is_batch(data[0]):
-        return _open_stream(data, reading, batched=True)
+        return _open_stream(data, reading, batched=recogniser.is_batch if recogniser else False)
+    if recogniser and isinstance(data, list | tuple):
+        recogniser.is_batch(data[0])  # which only warns, as a list has no loader behind it
     return _open_indexed(data, reading)
 
 
@@ -114,9 +113,14 @@ def _open_stream(data: Any, reading: LoadOptions, *, batched: Any) -> Stream:
             return indexed.contents() or indexed.fingerprint()
         return None
 
-    seed, name, training = reading.seed, reading.name, not reading.whole
     return Stream(
-        data, reading.collate, seed, name, batched=batched, set_epoch=training, contents=contents
+        data,
+        reading.collate,
+        reading.seed,
+        reading.name,
+        batched=batched,
+        set_epoch=reading.sets_epoch,
+        contents=contents,
     )
 
 
@@ -131,15 +135,15 @@ def _open_indexed(
     sequence = order.shuffled(size, seed, name, epoch)
     if reading.subset is not None and reading.subset < size:
         # The same examples in every run, and outside one.
-        choice = sequence if reading.subset_by_name else order.shuffled(size, 0, "eval eval")
+        choice = sequence if reading.legacy else order.shuffled(size, 0, "eval eval")
         dataset = torch_data.Subset(dataset, np.sort(choice(np.arange(reading.subset))).tolist())
     if not reading.shuffle:
         sequence = order.sequential(min(epoch or size, len(dataset)))
     elif weights is not None:
         sequence = order.weighted(weights, seed, name)
-    collate, workers, training = reading.collate, reading.workers or 0, not reading.whole
+    collate, workers, set_epoch = reading.collate, reading.workers or 0, reading.sets_epoch
     return Indexed(
-        dataset, sequence, collate, seed, name, workers, worker_init, epoch, set_epoch=training
+        dataset, sequence, collate, seed, name, workers, worker_init, epoch, set_epoch=set_epoch
     )
 
 
@@ -157,7 +161,7 @@ def _open_loader(loader: torch_data.DataLoader[Any], reading: LoadOptions) -> So
     reading = replace(reading, collate=reading.collate or own_collate(loader))
     if reading.workers is None:
         reading = replace(reading, workers=loader.num_workers)
-    if type(loader).__iter__ is not torch_data.DataLoader.__iter__:
+    if type(loader).__iter__ is not torch_data.DataLoader.__iter__ and not reading.legacy:
         return as_it_is()  # a subclass with a way of its own
     if loader.batch_size is None:
         # torch can read only the two kinds of dataset; a plain iterable of batches is read here.

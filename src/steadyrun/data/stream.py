@@ -18,7 +18,8 @@ _END = object()
 
 
 class Stream:
-    """`batched` says whether each item is a whole batch, or tells so from the first item.
+    """`batched` says whether each item is a whole batch, or tells so from the first one and
+    its iterator.
 
     With `set_epoch`, whatever in the data has that method is told of each pass.
     """
@@ -30,7 +31,7 @@ class Stream:
         seed: int,
         name: str,
         *,
-        batched: bool | Callable[[Any], bool] = False,
+        batched: bool | Callable[[Any, Any], bool] = False,
         set_epoch: bool = False,
         contents: Callable[[], str | None] = lambda: None,
     ) -> None:
@@ -43,7 +44,9 @@ class Stream:
         self._setters = _epoch_setters(data) if set_epoch else []
         self._from_datasets = _is_from_datasets(data)
         self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-        self._stateful &= not (self._from_datasets and _has_shuffle_buffer(data))
+        if self._from_datasets and (_has_shuffle_buffer(data) or not set_epoch):
+            # Its state lacks the buffer, and every later pass starts from it until `set_epoch`.
+            self._stateful = False
         self._iterator: Iterator[Any] | None = None
         self._position = self._first = 0  # of the next item, and of the first of this pass
         self._ahead: list[Any] = []  # the next item, if it has been looked at
@@ -58,7 +61,7 @@ class Stream:
         if callable(self._batched):
             if self._stateful and not self._ahead:
                 self._state_before_ahead = copy.deepcopy(self._data.state_dict())
-            self._batched = self._look_ahead() and self._batched(self._ahead[0])
+            self._batched = self._look_ahead() and self._batched(self._ahead[0], self._iterator)
         return self._batched
 
     def fingerprint(self) -> str:
@@ -111,9 +114,9 @@ class Stream:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Version 0.1.0 saved neither "batched" nor "first", and stacked whatever it was given.
         if self._is_guess and (batched := state.get("batched", False)) is not None:
             self._batched = batched
+        # Version 0.1.0 did not save "first".
         if "position" not in state or (self._from_datasets and "first" not in state):
             return
         self._iterator, self._ahead = None, []
@@ -131,10 +134,11 @@ class Stream:
                 raise BadInput(f"The data of {self._name!r} is an iterator, so it cannot go back.")
             self.close()
             self._position = self._first = self.passes = 0
-        if position > self._position and not (self._stateful or isinstance(self._data, list)):
+        in_memory = isinstance(getattr(self._data, "dataset", None), list | tuple)
+        if position > self._position and not (self._stateful or in_memory):
             why = "Give the iterable state_dict and load_state_dict to resume at once."
             if self._from_datasets:
-                why = "The state that datasets saves leaves out what is in its shuffle buffer."
+                why = "The state that datasets saves leaves out some, such as a shuffle buffer."
             console.warn(
                 f"Replaying {position - self._position:,} items of {self._name!r} to reach its "
                 f"place. {why}"

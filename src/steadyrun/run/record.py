@@ -44,13 +44,13 @@ def optimizers_of_tasks(setup: Setup, names: Collection[str]) -> dict[str, list[
     return {f"list of optimizers of {k}": sorted(set(t.optimizers or names)) for k, t in tasks}
 
 
-def unchecked(stamps: Stamps, *, subsets_by_name: bool) -> dict[str, Any]:
+def unchecked(stamps: Stamps, *, legacy: bool) -> dict[str, Any]:
     """Recorded with the identity, after that has been checked."""
-    return {_FILES: stamps, _SUBSETS: "by name" if subsets_by_name else "fixed"}
+    return {_FILES: stamps, _SUBSETS: "by name" if legacy else "fixed"}
 
 
-def has_subsets_by_name(start: Entry | None) -> bool:
-    """Version 0.1.0 chose `Eval(examples=)` by the set's name and the run's seed."""
+def is_legacy(start: Entry | None) -> bool:
+    """Whether version 0.1.0 began the run. It chose `Eval(examples=)` by the set's name."""
     return start is not None and start["identity"].get(_SUBSETS) != "fixed"
 
 

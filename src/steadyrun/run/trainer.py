@@ -50,14 +50,7 @@ class Trainer:
         if compiler := setup.compiler:
             tasks = {name: replace(task, loss=compiler(task.loss)) for name, task in tasks.items()}
         self.feed = Feed(tasks, setup.config, world)
-        kinds = {"state": setup.state, "hook": setup.hooks, "data": self.feed.sources}
-        extras = {
-            f"{kind} {name}": thing
-            for kind, things in kinds.items()
-            for name, thing in things.items()
-            if has_state(thing)
-        }
-        self.module = TrainModule(setup.model, world, extras, save_frozen=setup.save_frozen)
+        self.module = TrainModule(setup.model, world, self._extras, save_frozen=setup.save_frozen)
         self.session = session = Session(
             setup.folder,
             setup.config,
@@ -82,7 +75,6 @@ class Trainer:
             emit=session.hooks.emit,
             stopping=session.stopping,
             wait_for_copy=session.writer.wait_for_copy,
-            batched=lambda: any(source.batched for source in self.feed.sources.values()),
         )
         self._unsaved = RunWatch(
             setup.model,
@@ -231,9 +223,10 @@ class Trainer:
         if setup.init_from and not resume.has_begun:
             source, frozen_too = setup.init_from, setup.save_frozen
             world.on_chief(lambda: warm_start.apply(source, setup.model, frozen_too=frozen_too))
-        by_name = not resume.false_start and record.has_subsets_by_name(resume.previous)
-        if by_name:
-            self.validator.choose_subsets_by_name()
+        legacy = not resume.false_start and record.is_legacy(resume.previous)
+        if legacy:
+            self.feed.read_as_legacy()
+            self.validator.read_as_legacy()
         if not resume.has_begun:
             record.warn_of_unused_seed(setup)
         model, fixed = identity.describe_model(setup.model), world.on_chief(self._identity)
@@ -247,10 +240,19 @@ class Trainer:
         data_files = world.on_chief(lambda: record.data_files(setup.about))
         with record.naming_changed_files(resume.previous, data_files):
             resume.check(fixed, misfit, warm_start=bool(setup.init_from))
-        fixed |= record.unchecked(data_files, subsets_by_name=by_name)
+        fixed |= record.unchecked(data_files, legacy=legacy)
         self.session.begin(
             resume, setup.about, fixed=fixed, model=model, planned_bytes=self.planned_bytes
         )
+
+    def _extras(self) -> dict[str, Any]:
+        kinds = {"state": self.setup.state, "hook": self.setup.hooks, "data": self.feed.sources}
+        return {
+            f"{kind} {name}": thing
+            for kind, things in kinds.items()
+            for name, thing in things.items()
+            if has_state(thing)
+        }
 
     def _identity(self) -> dict[str, Any]:
         setup, evals = self.setup, self.validator.fingerprints

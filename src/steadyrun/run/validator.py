@@ -11,7 +11,6 @@ from steadyrun import events
 from steadyrun.base import console, files, intervals
 from steadyrun.base.finite import finite
 from steadyrun.control.journal import Journal
-from steadyrun.data.ready_made import Recogniser
 from steadyrun.errors import BadInput, unknown
 from steadyrun.step.evaluator import Evaluator
 from steadyrun.step.module import TrainModule
@@ -27,10 +26,7 @@ _SMALL_MODEL = 1_000_000
 
 
 class Validator:
-    """`needed` names the scores that adaptive shares follow. `log` adds scores to the curve.
-
-    `batched` says whether the run trains on ready-made batches; its sets may then be such too.
-    """
+    """`needed` names the scores that adaptive shares follow. `log` adds scores to the curve."""
 
     def __init__(
         self,
@@ -45,21 +41,9 @@ class Validator:
         emit: Callable[[events.Event], None],
         stopping: Callable[[], bool],
         wait_for_copy: Callable[[], None],
-        batched: Callable[[], bool] = lambda: False,
     ) -> None:
         config = state.given
-        self._sets = {
-            name: functools.partial(
-                Evaluator,
-                name,
-                spec,
-                config.seed,
-                config.loader_workers,
-                recogniser=Recogniser(name, lambda size: batched()),
-            )
-            for name, spec in evals.items()
-        }
-        self.evaluators = [make() for make in self._sets.values()]
+        self.evaluators = [Evaluator(k, spec, config.seed, config) for k, spec in evals.items()]
         self._needed, self._state, self._module = needed, state, module
         self._journal, self._folder, self._log, self._emit = journal, folder, log, emit
         self._stopping, self._wait_for_copy = stopping, wait_for_copy
@@ -71,9 +55,13 @@ class Validator:
                 "best weights and the patience."
             )
 
-    def choose_subsets_by_name(self) -> None:
+    def read_as_legacy(self) -> None:
         """For a run begun by version 0.1.0, whose scores must stay comparable."""
-        self.evaluators = [make(subset_by_name=True) for make in self._sets.values()]
+        config = self._state.given
+        self.evaluators = [
+            Evaluator(old.name, old.spec, config.seed, config, legacy=True)
+            for old in self.evaluators
+        ]
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:

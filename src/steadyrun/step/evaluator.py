@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from steadyrun.base import console, heartbeat
 from steadyrun.base.seeds import key
+from steadyrun.config import Config
 from steadyrun.data import batches
 from steadyrun.data.ready_made import Recogniser
 from steadyrun.data.request import Request
@@ -102,21 +103,36 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 class Evaluator:
-    """`options` are further fields of `LoadOptions`."""
+    """`config` is that of the run that scores, if one does. `legacy` is as in `LoadOptions`."""
 
     def __init__(
-        self, name: str, spec: Eval, seed: int, workers: int | None = None, **options: Any
+        self,
+        name: str,
+        spec: Eval,
+        seed: int,
+        config: Config | None = None,
+        *,
+        legacy: bool = False,
     ) -> None:
         if spec.loss is None:
             raise BadInput("Expected Eval(data, loss): outside a run there is no task's loss.")
         if isinstance(spec.data, Iterator):
             raise BadInput(f"The set {name!r} can be read only once. Expected a dataset or a list.")
         self.name, self.spec, self._loss, self._seed = name, spec, spec.loss, seed
+        config = config or Config()
         self._reading = LoadOptions(
-            f"eval {name}", seed, spec.collate, False, workers, whole=True, subset=spec.examples
+            f"eval {name}",
+            seed,
+            spec.collate,
+            shuffle=False,
+            workers=config.loader_workers,
+            whole=True,
+            subset=spec.examples,
+            legacy=legacy,
+            recogniser=Recogniser(
+                name, spec.batch_size or config.batch_size, config.micro_batch_size
+            ),
         )
-        usual = Recogniser(name, lambda size: spec.batch_size in (None, size))
-        self._reading = replace(self._reading, **{"recogniser": usual, **options})
         sizes = [n for n in (self._open().size, spec.examples) if n is not None]
         self.size = min(sizes, default=None)
 

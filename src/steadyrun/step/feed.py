@@ -20,7 +20,7 @@ from steadyrun.runtime.world import World
 from steadyrun.shares import Adaptive
 from steadyrun.step.plan import FUNCTION, Plan, micro_batch_size
 from steadyrun.step.progress import Progress
-from steadyrun.step.task import Task, counted
+from steadyrun.step.task import RatedTask, Task, counted
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -47,22 +47,17 @@ class Work:
 class Feed:
     def __init__(self, tasks: Mapping[str, Task], config: Config, world: World) -> None:
         self.tasks, self._seed, self._world = tasks, config.seed, world
-        self._given, self._has_warned = config, False
-
-        def expect(size: int) -> bool:
-            return config.batch_size in (None, size) or config.micro_batch_size == size
-
-        seed, workers = config.seed, config.loader_workers
-        self.sources: dict[str, Source] = {}
-        for name, task in tasks.items():
-            options = LoadOptions(
-                name, seed, task.collate, task.shuffle, workers, recogniser=Recogniser(name, expect)
-            )
-            self.sources[name] = open_source(task.data, options)
+        self._given, self._has_warned, self._legacy = config, False, False
+        self.sources = {name: self._open(name) for name in tasks}
         # With no batch size given, each DataLoader keeps its own; a live change scales them all.
         own = {} if config.batch_size else {k: own_batch_size(t.data) for k, t in tasks.items()}
         self.own_batch_size = first = next(filter(None, own.values()), None)
         self._scales = {name: size / first for name, size in own.items() if size and first}
+
+    def read_as_legacy(self) -> None:
+        """For a run begun by version 0.1.0, which must go on with the batches that it had."""
+        self._legacy = True
+        self.sources = {name: self._open(name) for name in self.tasks}
 
     @property
     def epoch(self) -> int | None:
@@ -115,8 +110,8 @@ class Feed:
             progress.epochs_before, progress.epochs = progress.epochs, epochs
         progress.examples[name] = progress.examples.get(name, 0) + examples
         so_far = sum(progress.examples.values())
-        if rate_count := self.tasks[name]._rate_count:
-            total = sum(self._world.gather(sum(map(rate_count, fetched.values()))))
+        if isinstance(task := self.tasks[name], RatedTask):
+            total = sum(self._world.gather(sum(map(task.rate_count, fetched.values()))))
         return Work(progress.step, name, request, micros, examples, so_far, total, shares)
 
     def request(self, name: str, plan: Plan, progress: Progress) -> Request:
@@ -138,6 +133,19 @@ class Feed:
         for source in self.sources.values():
             source.close()
 
+    def _open(self, name: str) -> Source:
+        task, config = self.tasks[name], self._given
+        options = LoadOptions(
+            name,
+            config.seed,
+            task.collate,
+            task.shuffle,
+            config.loader_workers,
+            legacy=self._legacy,
+            recogniser=Recogniser(name, config.batch_size, config.micro_batch_size),
+        )
+        return open_source(task.data, options)
+
     def _batch_size(self, name: str, config: Config) -> int:
         return max(round((config.batch_size or 1) * self._scales.get(name, 1)), 1)
 
@@ -145,7 +153,7 @@ class Feed:
         """One ready-made batch for each rank, or as many as make up `batch_size`."""
         data, ranks = self.tasks[name].data, self._world.size
         is_meant = self._given.batch_size or own_batch_size(data)  # and not just the default
-        if not is_meant or not all(source.batched for source in self.sources.values()):
+        if self._legacy or not is_meant or not all(s.batched for s in self.sources.values()):
             return ranks
         each = made_batch_size(data) or config.micro_batch_size
         if each is None:

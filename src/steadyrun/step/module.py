@@ -27,10 +27,15 @@ from steadyrun.store.snapshot import Shard
 
 
 class TrainModule:
-    """`extras` have `state_dict` and `load_state_dict`, and are saved beside the model by name."""
+    """`extras` gives, by name, the things with a `state_dict` that are saved beside the model."""
 
     def __init__(
-        self, model: nn.Module, world: World, extras: Mapping[str, Any], *, save_frozen: bool
+        self,
+        model: nn.Module,
+        world: World,
+        extras: Callable[[], Mapping[str, Any]],
+        *,
+        save_frozen: bool,
     ) -> None:
         self.model, self.ema = model, EMA(model)
         self._world, self._extras, self._save_frozen = world, extras, save_frozen
@@ -79,7 +84,7 @@ class TrainModule:
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
         """As `scoring_weights`, for a call of the loss, which may change the script's state too."""
-        own = {k: extra for k, extra in self._extras.items() if not k.startswith("data ")}
+        own = {k: extra for k, extra in self._extras().items() if not k.startswith("data ")}
         before = {name: tree.Copy(extra.state_dict()) for name, extra in own.items()}
         try:
             with self.scoring_weights():
@@ -137,7 +142,7 @@ class TrainModule:
         if for_scoring:
             state["ema_from_optimizer"] = True
         if whole:
-            extras = {name: extra.state_dict() for name, extra in self._extras.items()}
+            extras = {name: extra.state_dict() for name, extra in self._extras().items()}
             state["state"] = tree.split(extras, "state", tensors)
             state["loop"] = {  # a hook may have changed these
                 "frozen": frozen_names(model),
@@ -181,10 +186,10 @@ class TrainModule:
         self.ema.tensors = {name: mean.to(world.device) for name, mean in means.items()}
         self.optimizers.load_state_dict(tree.join(mine["optimizer"], read))
 
-        saved = tree.join(state["state"], read)
-        for name in saved.keys() & self._extras.keys():
-            self._extras[name].load_state_dict(saved[name])
-        for name in sorted(saved.keys() - self._extras.keys()):
+        saved, extras = tree.join(state["state"], read), self._extras()
+        for name in sorted(saved.keys() & extras.keys()):
+            extras[name].load_state_dict(saved[name])
+        for name in sorted(saved.keys() - extras.keys()):
             console.warn(f"The checkpoint has state for {name}, which this start lacks.")
 
         frozen, eval_mode = set(state["loop"]["frozen"]), set(state["loop"]["eval_mode"])

@@ -34,8 +34,6 @@ class Task:
     shuffle: bool = True
     unit: str | None = None
     optimizers: Sequence[str] | None = None
-    # For recipes whose rate counts more than the mean is over, such as the tokens of prompts.
-    _rate_count: Callable[[Any], float] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # A criterion, such as nn.CrossEntropyLoss(), is a function of (output, target).
@@ -47,6 +45,13 @@ class Task:
             if not is_list or not all(isinstance(name, str) for name in names):
                 raise BadInput('Expected optimizers as a list of their names, such as ["d"].')
             object.__setattr__(self, "optimizers", tuple(names))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RatedTask(Task):
+    """For recipes whose logged rate counts more than the mean is over, such as prompts' tokens."""
+
+    rate_count: Callable[[Any], float]
 
 
 @dataclass(frozen=True)
