@@ -68,10 +68,11 @@ def steered(folder, steps):
 
 def test_a_rate_and_a_variable_are_set_and_survive_a_kill(tmp_path, capsys):
     def steps():
-        assert sr.status(tmp_path).variables == {"noise": 0.1, "rounds": 1, "best": None}
+        assert "noise=0.1 rounds=1 best=-\n" in cli("status", tmp_path).out
         assert sr.status(tmp_path).lr == 0.125
         assert sr.send(tmp_path, "set", "lr=0.03", "noise=0.5").step == 4
-        assert (sr.status(tmp_path).lr, sr.status(tmp_path).variables["noise"]) == (0.03, 0.5)
+        assert sr.status(tmp_path).lr == 0.03
+        assert "noise=0.5 " in cli("status", tmp_path).out
 
     with pytest.raises(toy.Crash):
         steered(tmp_path, steps)
@@ -117,7 +118,7 @@ def test_a_change_waits_for_the_next_start_and_a_fork_takes_its_own(tmp_path):
 
 def test_the_commands_that_read_a_folder_work(tmp_path):
     script(run := tmp_path / "run", save_every=5)
-    assert cli("status", run, "--json").json["variables"]["noise"] == 0.1
+    assert "noise=0.1 " in cli("status", run).out
     assert [row["step"] for row in cli("checkpoints", run, "--verify", "--json").json] == [
         0,
         10,

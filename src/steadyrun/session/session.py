@@ -15,7 +15,7 @@ from steadyrun.config import Config
 from steadyrun.control import lock
 from steadyrun.control.journal import Journal
 from steadyrun.control.signals import Signals
-from steadyrun.control.status import State, Status, publish
+from steadyrun.control.status import Published, State, Status, publish
 from steadyrun.control.watcher import Watcher, stacks
 from steadyrun.errors import BadInput, Damaged
 from steadyrun.proof import trial
@@ -252,7 +252,7 @@ class Session:
             self.state.finished or plan.own_scheduler or callable(plan.config.schedule)
         )
         failure = self.writer.failure
-        current = Status(
+        current = Published(
             state="paused" if self.steering.paused else "running",
             step=now.step,
             steps=now.total,

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from steadyrun.base import console
 from steadyrun.cli import flags
 from steadyrun.control.journal import Journal
-from steadyrun.control.status import Status, status
+from steadyrun.control.status import Status, loop_variables, status
 from steadyrun.errors import Error
 from steadyrun.store.folder import Folder, read_toml
 from steadyrun.web import comparison
@@ -62,7 +62,7 @@ def _facts(run: str, current: Status) -> dict[str, str]:
         "last save": saved and f"step {saved['step']:,}, {_ago(saved['time'])}",
         "variables": " ".join(
             f"{name}={_ABSENT if value is None else value}"
-            for name, value in current.variables.items()
+            for name, value in loop_variables(Folder(run)).items()
         ),
         "note": current.message,
         "pending": "; ".join(current.pending),
