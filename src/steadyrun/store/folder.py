@@ -39,6 +39,7 @@ class Folder:
         self.checkpoints = self.path / "checkpoints"
         self.evals = self.path / "evals"
         self.inbox = self.path / "inbox"
+        self.samples = self.path / "samples"
         self.tensorboard = self.path / "tensorboard"
 
     def __str__(self) -> str:

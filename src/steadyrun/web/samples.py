@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,8 +10,8 @@ from typing import Any
 from steadyrun.control.journal import Entry
 from steadyrun.store import metrics
 from steadyrun.store.folder import Folder
+from steadyrun.store.samples import NAME
 
-_NAME = re.compile(r"step-(\d{1,15})(-[\w-]*)?\.(jsonl|txt)", re.ASCII)
 _LIMIT = 1 << 18  # bytes shown of one file
 
 
@@ -30,9 +29,9 @@ def listing(folder: Folder, until: int, turns: Sequence[Entry]) -> list[SampleFi
     than one of the `turns` that went back past its step is left out too.
     """
     found = []
-    with contextlib.suppress(OSError), os.scandir(folder.path / "samples") as entries:
+    with contextlib.suppress(OSError), os.scandir(folder.samples) as entries:
         for entry in entries:
-            match = _NAME.fullmatch(entry.name)
+            match = NAME.fullmatch(entry.name)
             # A link in a run from elsewhere must not bring a private file into a report.
             if match and int(match[1]) <= until and entry.is_file(follow_symlinks=False):
                 found.append(SampleFile(int(match[1]), entry.stat().st_mtime, entry.name))
@@ -43,7 +42,7 @@ def listing(folder: Folder, until: int, turns: Sequence[Entry]) -> list[SampleFi
 
 
 def read(folder: Folder, sample: SampleFile) -> list[dict[str, Any]]:
-    with (folder.path / "samples" / sample.name).open("rb") as file:
+    with (folder.samples / sample.name).open("rb") as file:
         content = file.read(_LIMIT)
     if sample.name.endswith(".txt"):
         return [{"text": content.decode(errors="replace")}]
