@@ -146,9 +146,8 @@ def _convert(raw: Any, option: Any) -> Any:
         return _WORDS[str(raw).lower()]
     if option is int and is_number:
         exact = isinstance(raw, numbers.Integral) or str(raw).isdecimal()
-        if (exact or float(raw).is_integer()) and abs(
-            whole := int(raw if exact else float(raw))
-        ) <= _LARGEST:
+        whole = int(raw if exact else float(raw))
+        if (exact or float(raw).is_integer()) and abs(whole) <= _LARGEST:
             return whole
     if option is float and is_number and math.isfinite(float(raw)):
         return float(raw)

@@ -68,10 +68,7 @@ class Journal:
 
     def abandons(self, step: int, branch: str | None) -> bool:
         """Whether the run went back past `step` after a checkpoint was taken there on `branch`."""
-        turns = [entry for entry in self.entries if entry["kind"] in TURNS]
-        ids = [turn["id"] for turn in turns]
-        later = turns[ids.index(branch) + 1 :] if branch in ids else turns
-        return any(turn["to"] < step for turn in later)
+        return any(turn["to"] < step for turn in turns_since(self.entries, branch))
 
     def _since_last_turn(self) -> list[Entry]:
         turn = self.last(*TURNS)
@@ -100,6 +97,13 @@ class Journal:
         if end == len(line):
             files.sync(self._path.parent)
         return end
+
+
+def turns_since(entries: list[Entry], branch: str | None) -> list[Entry]:
+    """The rollbacks and rewinds after the one that began `branch`."""
+    turns = [entry for entry in entries if entry["kind"] in TURNS]
+    ids = [turn["id"] for turn in turns]
+    return turns[ids.index(branch) + 1 :] if branch in ids else turns
 
 
 def _decision(entry: Entry) -> str:

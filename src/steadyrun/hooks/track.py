@@ -54,9 +54,8 @@ class Track:
                 console.warn(f"Cannot start {self._tracker}: {error}. Training is unaffected.")
         elif isinstance(event, events.End) and (process := self._process):
             self._process = None
-            hurried = event.state == "stopped" and getattr(
-                run, "stopping", True
-            )  # a Loop cannot say
+            # A Loop has no `stopping`, and ends by an exception whenever it is stopped.
+            hurried = event.state == "stopped" and getattr(run, "stopping", True)
             self._finish(process, event.state, hurried=hurried)
 
     def _start(self, folder: str) -> None:

@@ -57,7 +57,8 @@ class Follower:
         try:
             if self._client is None:
                 self._client = self._open()
-            self._client.send(self._rows_from(self._client.last_step))
+            # The tracker's last row is among them, as it may have grown.
+            self._client.send(metrics.rows_from(self._folder.metrics, self._client.last_step))
             if last:
                 self._client.finish(self._state)
         except Exception as error:
@@ -81,15 +82,6 @@ class Follower:
         client = CLIENTS[self._tracker](folder, folder.read_marker()["id"], settings, self._options)
         self._tell("say", self._without_secrets(f"Tracking in {client.place}."))
         return client
-
-    def _rows_from(self, step: int) -> list[metrics.Row]:
-        """The row of `step` too, as it may have grown."""
-        rows = []
-        for _, _, row in metrics.backwards(self._folder.metrics):
-            if row and row["step"] < step:
-                break
-            rows += [row] if row else []
-        return rows[::-1]
 
     def _hear_the_end(self) -> None:
         self._state = sys.stdin.buffer.readline().decode().strip() or "killed"

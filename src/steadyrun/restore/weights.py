@@ -80,9 +80,8 @@ def read_weights(folder: Folder, manifest: Manifest, *, averaged: bool) -> dict[
     if averaged:
         means = tree.join(manifest.state["ema"], read)
         # An average has one name for tied parameters; `aliases` gives the others.
-        for name, first in (
-            dict(zip(means, means, strict=True)) | manifest.state["aliases"]
-        ).items():
+        firsts = {name: name for name in means} | manifest.state["aliases"]
+        for name, first in firsts.items():
             if first in means:
                 state[name] = means[first].to(state[name].dtype)
     return {name: value for name, value in state.items() if value is not None}

@@ -56,9 +56,8 @@ class Checkpoints:
         best, states = next(reversed(self._of_kind("best")), None), self.states()
         if best and states:
             newest = states[-1]
-            return (
-                best if best.step >= (newest.step if newest.best is None else newest.best) else None
-            )
+            earliest = newest.step if newest.best is None else newest.best
+            return best if best.step >= earliest else None
         return best
 
     def find(self, kind: str, step: int | None) -> Manifest | None:

@@ -1,9 +1,12 @@
 """A checkpoint's table of contents. Renaming it into place is the commit."""
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+import xxhash
 
 from steadyrun.base import files
 from steadyrun.errors import Damaged
@@ -128,6 +131,16 @@ def check_file(path: Path, expected: File) -> None:
             raise Damaged(f"{path} is damaged: its checksum does not match")
     except FileNotFoundError:
         raise Damaged(f"{path} is missing") from None
+
+
+def verified(blocks: Iterable[bytes], file: File, where: object) -> Iterator[bytes]:
+    """Pass `blocks` on, and raise `Damaged` after the last unless they were `file`."""
+    digest = xxhash.xxh3_128()
+    for block in blocks:
+        digest.update(block)
+        yield block
+    if digest.hexdigest() != file.checksum:
+        raise Damaged(f"{where} is damaged")
 
 
 def _stored(shape: list[int], pieces: list[dict[str, Any]], **rest: Any) -> Stored:

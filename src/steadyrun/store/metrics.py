@@ -1,6 +1,7 @@
 """`metrics.jsonl`: one row per step that logged anything, in rising order. No torch."""
 
 import bisect
+import itertools
 import json
 import sys
 import threading
@@ -159,6 +160,16 @@ def backwards(path: Path) -> Iterator[tuple[int, bytes, Row | None]]:
             held = content[:end] if end < _LONGEST_LINE else b""
         if held:
             yield 0, held, decode(held)
+
+
+def last_row(path: Path) -> Row | None:
+    return next((row for _, _, row in backwards(path) if row), None)
+
+
+def rows_from(path: Path, step: int) -> list[Row]:
+    """Those of `step` and later. The earlier ones are not read."""
+    rows = (row for _, _, row in backwards(path) if row)
+    return list(itertools.takewhile(lambda row: row["step"] >= step, rows))[::-1]
 
 
 def cut(path: Path, step: int) -> tuple[int, list[tuple[int, bytes]]]:

@@ -31,15 +31,11 @@ class TensorBoardWriter:
             p: int(match[1]) for p in self._path.iterdir() if (match := _NAME.fullmatch(p.name))
         }
         first = max((start for start in spans.values() if start <= step), default=0)
-        rows = []
-        for _, _, row in metrics.backwards(folder.metrics):
-            if row and row["step"] < first:
-                break
-            rows += [row] if row else []
+        rows = metrics.rows_from(folder.metrics, first)
         for path, start in spans.items():
             if start >= first:
                 path.unlink()
-        for row in reversed(rows):
+        for row in rows:
             self.write(row)
 
     def write(self, row: metrics.Row) -> None:

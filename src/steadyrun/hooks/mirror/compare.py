@@ -113,6 +113,5 @@ def _reached(local: Local, history: History) -> int:
     since = history.entries[turns[-1] :] if turns else history.entries
     if not turns or since[0] in local.history.entries:
         ends = (e for e in local.history.entries if e["kind"] in ("start", "end") and e in since)
-        rows = (row for _, _, row in metrics.backwards(local.folder.metrics) if row)
-        steps += [entry["step"] for entry in (*ends, next(rows, {"step": 0}))]
+        steps += [e["step"] for e in (*ends, metrics.last_row(local.folder.metrics)) if e]
     return max([*steps, *map(step_of, local.catalog.unreadable)], default=0)

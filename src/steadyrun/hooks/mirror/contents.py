@@ -2,10 +2,8 @@
 
 import contextlib
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-import xxhash
 
 from steadyrun.base import console
 from steadyrun.errors import Damaged
@@ -18,7 +16,7 @@ from steadyrun.restore import recovery
 from steadyrun.store import catalog
 from steadyrun.store.catalog import Checkpoints
 from steadyrun.store.folder import is_own, parse_sealed, parse_toml, settings_condition
-from steadyrun.store.manifest import MANIFEST_NAME, File, Manifest, step_of
+from steadyrun.store.manifest import MANIFEST_NAME, File, Manifest, step_of, verified
 
 MARKER, SETTINGS, JOURNAL, CURVE = "run.json", "settings.toml", "journal.jsonl", "metrics.jsonl"
 CHECKPOINTS, ASSETS = "checkpoints", "assets"
@@ -177,9 +175,8 @@ class Copy(Checkpoints):
         where = f"{self.name}/{path}"
         if path not in self.listing:
             path = generation.SPARE + name
-        if not (stamp := self.listing.get(path)) or not (
-            stamp.size or path.startswith(CHECKPOINTS)
-        ):
+        stamp = self.listing.get(path)
+        if not stamp or (path.startswith(generation.SPARE) and not stamp.size):
             raise Damaged(f"{where} is missing")
         if name not in self._parsed or self._parsed[name][0] != stamp:
             manifest = Manifest.of(parse_sealed(self.store.read(path), where), where)
@@ -187,16 +184,6 @@ class Copy(Checkpoints):
                 raise Damaged(f"{where} is damaged: it is a copy of {manifest.name}")
             self._parsed[name] = stamp, manifest
         return self._parsed[name][1]
-
-
-def verified(blocks: Iterable[bytes], file: File, where: object) -> Iterator[bytes]:
-    """Pass `blocks` on, and raise `Damaged` after the last unless they were `file`."""
-    digest = xxhash.xxh3_128()
-    for block in blocks:
-        digest.update(block)
-        yield block
-    if digest.hexdigest() != file.checksum:
-        raise Damaged(f"{where} is damaged")
 
 
 def is_plain(name: str) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from steadyrun.base import files
-from steadyrun.control.journal import TURNS, Entry
+from steadyrun.control.journal import TURNS, Entry, turns_since
 from steadyrun.store.manifest import Manifest, step_of
 
 NO_LIMIT = 1 << 63
@@ -76,9 +76,7 @@ class History:
 
     def turned_back_to(self, branch: str | None) -> int:
         """The lowest step that a rollback or a rewind has gone to since `branch`."""
-        ids = [turn["id"] for turn in self._turns]
-        later = self._turns[ids.index(branch) + 1 :] if branch in ids else self._turns
-        return min((turn["to"] for turn in later), default=NO_LIMIT)
+        return min((turn["to"] for turn in turns_since(self._turns, branch)), default=NO_LIMIT)
 
     def abandons(self, manifest: Manifest) -> bool:
         return self.turned_back_to(manifest.branch) < manifest.step
