@@ -1,9 +1,12 @@
 """Little room, few file descriptors, a trash that counts, and secrets."""
 
 import contextlib
+import io
 import os
 import resource
 import shutil
+import threading
+import time
 
 import pytest
 
@@ -14,7 +17,7 @@ from steadyrun.store.manifest import Manifest
 from tests import toy
 from tests.durability import disk
 from tests.mirror.runs import in_step_with, mirrored, names, steps, stop_at
-from tests.support import assert_identical, cli, wait_until
+from tests.support import assert_identical, cli, journal, wait_until
 
 
 def used(folder):
@@ -84,8 +87,8 @@ def test_the_last_whole_checkpoint_is_not_given_up_for_room(tmp_path, monkeypatc
     mirrored(run, drive / "copy", model=wide(), lr=1e-4, hooks=stop_at(3)).fit()
     with quota(drive, lambda: 400_000):
         mirrored(run, drive / "copy", model=wide(), lr=1e-4).fit()
+        assert steps(drive / "copy") == [0, 3]
     assert "lacks the end of the run" in capsys.readouterr().err
-    assert steps(drive / "copy") == [0, 3]
 
 
 def test_deleted_checkpoints_reach_a_trash_empty_and_backups_keep_theirs(tmp_path):
@@ -138,6 +141,27 @@ def test_a_link_slower_than_the_saves_still_gets_whole_checkpoints_across(tmp_pa
     with disk.before(copy, slow):
         mirrored(run, copy, hooks={"wait": toy.on_step(5, wait)}).fit()
     assert f"checkpoints/{Manifest('step', 3).name}" in arrived
+
+
+def test_the_end_waits_for_a_slow_copy_to_a_mirror_that_has_come_back(tmp_path, monkeypatch):
+    def slow(operation):
+        if operation.name == "replace" and operation.path.startswith("drive/copy/checkpoints/0"):
+            copying.set()
+            wait_until(lambda: len(journal(run, "end")) == 2)
+            time.sleep(0.05)
+
+    def mount(handle):
+        wait_until(lambda: "Cannot write to the mirror" in said.getvalue())
+        (tmp_path / "drive").mkdir()
+        wait_until(copying.is_set)
+
+    monkeypatch.setattr(mirror, "_END_SECONDS", 0)
+    run, copying = tmp_path / "run", threading.Event()
+    toy.run(run, steps=2).fit()
+    with disk.before(tmp_path, slow), contextlib.redirect_stderr(said := io.StringIO()):
+        mirrored(run, tmp_path / "drive/copy", hooks={"mount": toy.on_step(4, mount)}).fit()
+    assert "lacks the end" not in said.getvalue()
+    assert steps(tmp_path / "drive/copy") == [0, 12]
 
 
 SECRETS = {

@@ -216,7 +216,7 @@ class Link:
 
     def _close(self, everything: Uploader, *, tell: bool) -> None:
         everything.ask()
-        everything.wait(_END_SECONDS, through_failures=True)
+        everything.drain(_END_SECONDS, lambda: self._push.is_getting_through)
         self.dismiss()
         if isinstance(self._verdict, Replaced):
             if tell:

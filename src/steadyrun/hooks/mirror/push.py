@@ -23,7 +23,6 @@ from steadyrun.hooks.mirror.contents import (
     SETTINGS,
     Copy,
     settings_are_sound,
-    verified,
 )
 from steadyrun.hooks.mirror.curves import Seal
 from steadyrun.hooks.mirror.generation import SPARE, Generation, Replaced, Unclaimed
@@ -32,7 +31,7 @@ from steadyrun.hooks.mirror.record import Record, local_stamp
 from steadyrun.hooks.mirror.store import NO_ROOM, Stamp
 from steadyrun.store.catalog import Checkpoints
 from steadyrun.store.folder import FORMAT, Folder, parse_sealed
-from steadyrun.store.manifest import File, Manifest
+from steadyrun.store.manifest import File, Manifest, verified
 
 _MOST_OPEN_FILES = 512
 
@@ -45,6 +44,7 @@ class Push:
 
     def __init__(self, folder: Folder, copy: Copy, record: Record) -> None:
         self.has_checkpoint = False  # without one, a journal is of no use on the mirror
+        self.is_getting_through = False  # the latest `send` was answered, and has not failed
         self._folder, self._copy, self._record = folder, copy, record
         self._generation: Generation | None = None
         self._history = History()  # all that this start knows the mirror's journal to have held
@@ -70,14 +70,19 @@ class Push:
                 self._send_journal()
 
     def send(self) -> None:
+        self.is_getting_through = False
         with self._watching_for_takeover():
             try:
                 self._hold().check()
             except Unclaimed:
                 self._take_over_late()
+            self.is_getting_through = True
             try:
                 while not self._try_to_send():
                     pass
+            except Exception:
+                self.is_getting_through = False
+                raise
             finally:
                 self._record.write(self._folder)
 

@@ -33,24 +33,26 @@ class Uploader:
         self._asked += 1
         self._wake.set()
 
-    def wait(self, seconds: float, *, through_failures: bool = False) -> None:
-        """Wait for what was asked: at most `seconds`, and only until a try at it has failed.
+    def wait(self, seconds: float) -> None:
+        """Wait for what was asked: at most `seconds`, and only until a try at it has failed."""
+        deadline = time.monotonic() + (min(seconds, _FAILING_SECONDS) if self.failing else seconds)
+        self._wait_until(lambda: time.monotonic() > deadline or self._tried == self._asked)
 
-        With `through_failures`, a delivery may take any time, and `seconds` limits the retries.
-        """
-        if self.failing and not through_failures:
-            seconds = min(seconds, _FAILING_SECONDS)
+    def drain(self, seconds: float, is_under_way: Callable[[], bool]) -> None:
+        """Retries are given `seconds`. A delivery that is under way may take any time."""
         deadline = time.monotonic() + seconds
-        while self.behind and not self._dismissed:
-            is_late, has_failed = time.monotonic() > deadline, self._tried == self._asked
-            if (is_late and self.failing) if through_failures else (is_late or has_failed):
-                return
-            heartbeat.pulse()
-            time.sleep(0.002)
+        self._wait_until(
+            lambda: time.monotonic() > deadline and self.failing and not is_under_way()
+        )
 
     def dismiss(self) -> None:
         self._dismissed = True
         self._wake.set()
+
+    def _wait_until(self, gives_up: Callable[[], bool]) -> None:
+        while self.behind and not (self._dismissed or gives_up()):
+            heartbeat.pulse()
+            time.sleep(0.002)
 
     def _work(self) -> None:
         delay: float | None = None
