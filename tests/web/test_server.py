@@ -60,7 +60,7 @@ def curves(server, query=""):
     return get(server, "curves", query)
 
 
-@pytest.mark.parametrize("route", [*ROUTES, "GET /api/comparison", "GET /anything"])
+@pytest.mark.parametrize("route", [*ROUTES, "GET /anything"])
 def test_every_route_needs_the_token_a_loopback_host_and_our_origin(server, folder, route):
     port = server.server_address[1]
     refused = [ask(server, route, token=token) for token in ("", server.token[:-1], "%C3%A9%FF")]

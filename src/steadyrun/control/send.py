@@ -9,7 +9,7 @@ from steadyrun.control import changes, lock
 from steadyrun.control.commands import Command
 from steadyrun.control.inbox import Answer, Inbox
 from steadyrun.control.journal import Journal
-from steadyrun.control.status import status
+from steadyrun.control.status import loop_variables, status
 from steadyrun.errors import BadInput, Error
 from steadyrun.store.folder import Folder, Location
 
@@ -34,7 +34,7 @@ def send(
     folder = Folder.existing(run)
     request = Command.from_words(command, args, values=values, at=at)
     if request.name == "set":
-        request = replace(request, values=changes.parse(request.values, status(run).variables))
+        request = replace(request, values=changes.parse(request.values, loop_variables(folder)))
     elif not (current := status(run)).alive and not lock.is_held(folder):
         raise _not_alive(folder, current.state)
     inbox = Inbox(folder)

@@ -37,11 +37,17 @@ class Status:
     saved: dict[str, Any] | None = None  # step, and time in seconds since 1970
     pending: list[str] = field(default_factory=list)  # commands that have not taken effect
     message: str = ""  # why it ended, or what it waits for
-    variables: dict[str, Any] = field(default_factory=dict)  # those of a Loop that can be set
 
     @property
     def alive(self) -> bool:
         return self.state in ("running", "paused")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Published(Status):
+    """All that a trainer tells. The rest is for `send` and the page."""
+
+    variables: dict[str, Any] = field(default_factory=dict)  # those of a Loop that can be set
 
 
 def publish(folder: Folder, current: Status, *, durable: bool = False) -> None:
@@ -76,6 +82,12 @@ def status(run: Location) -> Status:
     return current
 
 
+def loop_variables(folder: Folder) -> dict[str, Any]:
+    """The present values of those that can be set."""
+    variables = _published(folder).get("variables")
+    return variables if isinstance(variables, dict) else {}
+
+
 def _encoded(current: Status) -> bytes:
     return json.dumps({**vars(current), "host": socket.gethostname(), "time": time.time()}).encode()
 
@@ -107,7 +119,7 @@ def _left(folder: Folder, published: Status) -> dict[str, Any]:
     """What a killed trainer's curve and last checkpoint say. Its status may be older than both."""
     rows, bests, saved = [], [published.best], published.saved
     with contextlib.suppress(OSError):
-        rows += [next(filter(None, (row for _, _, row in metrics.backwards(folder.metrics))), {})]
+        rows += [metrics.last_row(folder.metrics)]
     with contextlib.suppress(OSError, Error):
         newest = CheckpointCatalog(folder).state_at(None)
         loop, path = newest.state["loop"], folder.checkpoints / newest.name

@@ -13,7 +13,7 @@ from steadyrun.errors import Damaged
 from steadyrun.store import metrics
 from steadyrun.store.catalog import CheckpointCatalog
 from steadyrun.store.folder import Folder, Location, new_id, read_assets, read_settings
-from steadyrun.store.manifest import Manifest, check_file
+from steadyrun.store.manifest import Manifest, verified
 
 Settings = dict[str, Any]
 
@@ -41,7 +41,7 @@ def branch(
     source = Folder.existing(run)
     catalog = CheckpointCatalog(source)
     manifest = catalog.state_at(step)
-    values = changes.parse(live, status.status(run).variables) if live else None
+    values = changes.parse(live, status.loop_variables(source)) if live else None
     with files.new_folder(Folder(new).path) as path:  # so the branch appears with its settings
         _fill(source, folder := Folder(path), catalog, manifest, replay=False)
         folder.write_settings(amend(read_settings(path)))
@@ -118,8 +118,7 @@ def _copy_checkpoints(
     wanted = [*source.needs(manifest), *(source.needs(first) if first else ())]
     for name, file in {name: f for m in wanted for name, f in m.files.items()}.items():
         try:
-            files.write(target.path / name, files.blocks(source.path / name))
-            check_file(target.path / name, file)
+            files.write(target.path / name, verified(files.blocks(source.path / name), file, name))
         except (Damaged, FileNotFoundError):
             raise Damaged(
                 f"{source.path / name} is damaged or gone. Choose another step."

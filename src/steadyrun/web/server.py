@@ -8,7 +8,6 @@ import shlex
 import socketserver
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -18,9 +17,8 @@ from steadyrun.base import console
 from steadyrun.control.send import send
 from steadyrun.errors import BadInput, Error
 from steadyrun.web import page
-from steadyrun.web.comparison import compare
 from steadyrun.web.curves import LAST_STEP, StepRange
-from steadyrun.web.view import RunView
+from steadyrun.web.view import RunView, summaries
 
 # Any port, as a tunnel may change it. It is the name that gives away DNS rebinding.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
@@ -103,9 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
         runs = self.server.runs
         match self.command, path:
             case "GET", "/api/runs":
-                return page.plain([run.summary(_MEGABYTES / len(runs)) for run in runs])
-            case "GET", "/api/comparison":
-                return page.plain(asdict(compare([run.conditions for run in runs])))
+                return page.plain(summaries(runs, _MEGABYTES))
             case "GET", "/api/curves":
                 return self._run(fields).curves(_window(fields))
             case "GET", "/api/sample":

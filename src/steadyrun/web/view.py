@@ -11,7 +11,7 @@ from typing import Any
 from steadyrun.base import console
 from steadyrun.control.changes import SHARE, overlaid
 from steadyrun.control.journal import TURNS, Entry, Journal
-from steadyrun.control.status import Status, status
+from steadyrun.control.status import Status, loop_variables, status
 from steadyrun.errors import BadInput, Error
 from steadyrun.store import metrics
 from steadyrun.store.catalog import CheckpointCatalog
@@ -65,6 +65,7 @@ class RunView:
             self._samples = samples.listing(self.folder, step, turns)
             start = self._journal.last("start") or {}
             facts = {**asdict(current), "alive": current.alive}
+            facts["variables"] = loop_variables(self.folder)
             if self._awaited and not entries:
                 facts |= {"state": "waiting", "message": f"No run has begun in {self.folder} yet."}
                 problems.clear()
@@ -128,6 +129,16 @@ class RunView:
                 if not (overtaken or journal.abandons(step, branch)):
                     by_step.setdefault(step, {}).update(row)
         return Columns(by_step[step] for step in sorted(by_step))
+
+
+def summaries(runs: Sequence[RunView], megabytes: float) -> list[dict[str, Any]]:
+    """Each run's summary, with its values of the settings in which the runs differ."""
+    found = [run.summary(megabytes / len(runs)) for run in runs]
+    compared = comparison.compare([run.conditions for run in runs])
+    for index, summary in enumerate(found):
+        summary["differences"] = [(k, texts[index]) for k, texts in compared.differences.items()]
+        summary["caveats"] = compared.warnings
+    return found
 
 
 def open_runs(folders: Iterable[Folder]) -> list[RunView]:

@@ -46,7 +46,7 @@ async function refresh() {
   try {
     runs = await source.runs();
     await render();
-    if (runs.length > 1) showComparison(runs, await source.comparison());
+    if (runs.length > 1) showComparison(runs);
     showConnection();
     return true;
   } catch (error) {

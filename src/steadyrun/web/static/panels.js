@@ -59,9 +59,11 @@ function showRuns(runs, chosen, choose) {
   });
 }
 
-function showComparison(runs, { differences, warnings }) {
+function showComparison(runs) {
   const bests = runs.map(({ status: { best } }) => best);
-  const names = Object.keys(differences);
+  const differences = runs.map((run) => run.differences);
+  const names = differences[0].map(([name]) => name);
+  const { caveats } = runs[0];
   const row = ({ name }, index) => {
     const best = bests[index];
     return html(
@@ -74,7 +76,7 @@ function showComparison(runs, { differences, warnings }) {
         html("b", {}, number(best?.score)),
         best && html("small", {}, ` ${best.metric} at ${whole(best.step)}`),
       ),
-      names.map((setting) => html("td", {}, differences[setting][index])),
+      differences[index].map(([, value]) => html("td", {}, value)),
     );
   };
   $("#comparison").hidden = false;
@@ -86,7 +88,7 @@ function showComparison(runs, { differences, warnings }) {
     ),
     ...runs.map(row),
   ]);
-  const remarks = names.length ? warnings : ["Their recorded settings are the same.", ...warnings];
+  const remarks = names.length ? caveats : ["Their recorded settings are the same.", ...caveats];
   show($("#comparison ul"), remarks, () => remarks.map((remark) => html("li", {}, remark)));
 }
 

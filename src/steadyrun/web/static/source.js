@@ -29,7 +29,6 @@ const source = embedded.live
   ? {
       now: () => Date.now() / 1000,
       runs: () => request("runs"),
-      comparison: () => request("comparison"),
       curves: (run, range) => request("curves", { run, ...range }),
       sample: (run, name) => request("sample", { run, name }),
       send: (run, command) => request("command", { run }, command),
