@@ -1,7 +1,9 @@
 import concurrent.futures
+import contextlib
+import io
 import json
 import signal
-import subprocess
+import sys
 import threading
 from collections import Counter
 from typing import Literal
@@ -10,6 +12,7 @@ import pytest
 
 import steadyrun as sr
 from tests import toy
+from tests.durability.processes import train
 from tests.support import assert_identical, cli, journal, lines, rows, wait_until
 
 
@@ -32,11 +35,13 @@ def live(tmp_path):
         yield start
         for run, future in running:
             if not future.done():
-                sr.send(run.folder, "stop")
+                with contextlib.suppress(sr.Error):  # it has answered a stop, and is leaving
+                    sr.send(run.folder, "stop")
 
 
 def endless(folder, **options):
-    return toy.run(folder, **{"steps": "forever", "delay": 0.003, **options})
+    """However long a sender takes, the run reaches no anchor, and saves none."""
+    return toy.run(folder, **{"steps": "forever", "delay": 0.003, "anchor_every": 10**9, **options})
 
 
 def stopped_at(folder, step, **options):
@@ -170,9 +175,11 @@ def test_rewind_sets_aside_the_curve_and_the_changes_made_on_it(tmp_path, live):
     run = tmp_path / "run"
     future = live(endless(run, keep_every=5))
     wait_until(lambda: len(rows(run)) > 6)
-    changed = sr.send(run, "set", lr=0.3).step
-    wait_until(lambda: len(rows(run)) > changed + 6)
     sr.send(run, "pause")
+    changed = sr.send(run, "set", lr=0.3).step
+    sr.send(run, "pause", at=changed + 7)
+    sr.send(run, "continue")
+    wait_until(lambda: (now := sr.status(run)).step > changed and now.state == "paused")
     assert sr.send(run, "rewind", 5).step == rows(run)[-1]["step"] == 5
     assert [row["step"] for row in cli("checkpoints", run, "--json").json] == [0, 5]
     assert lines(run / "aside" / "metrics.jsonl")[-1]["lr"] == 0.3
@@ -209,8 +216,8 @@ def test_a_replay_names_the_first_step_that_differs(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_steered_five_times_and_killed_three_times_replays_to_the_same_bits(tmp_path, spawn):
-    run, options = tmp_path / "run", {"steps": "forever", "save_every": 40, "ema": 0.9}
+def test_a_run_steered_five_times_and_killed_three_times_replays_to_the_same_bits(tmp_path, child):
+    run, options = tmp_path / "run", {"steps": "forever", "save_every": 7, "ema": 0.9}
     changes = [
         [{"lr": 0.004}, {"batch_size": 7}],
         [{"clip": 0.3}],
@@ -219,15 +226,13 @@ def test_a_run_steered_five_times_and_killed_three_times_replays_to_the_same_bit
     ]
     acknowledged = []
     for round, batch in enumerate(changes):
-        trainer = spawn(*toy.command(run, delay=0.005, **options))
-        trainer.until(lambda: len(journal(run, "start")) > round)  # noqa: B023
+        trainer = child(train, run, delay=0.005, **options)
+        trainer.until(lambda: not round or "Resuming" in trainer.output)  # noqa: B023
         for change in batch:
-            reached = max(acknowledged, default=0) + 3
-            trainer.until(lambda: sr.status(run).alive and sr.status(run).step > reached)  # noqa: B023
+            trainer.until_step(run, max(acknowledged, default=0) + 4)
             acknowledged.append(sr.send(run, "set", **change).step)
         if round < 3:
-            trainer.send_signal(signal.SIGKILL)
-            trainer.wait()
+            trainer.kill_group()
             assert sr.status(run).state == "dead"
     trainer.until_step(run, acknowledged[-1] + 3)
     last = sr.send(run, "stop").step
@@ -271,17 +276,20 @@ def test_two_hundred_commands_from_four_senders_are_each_applied_once_or_refused
     assert journaled == Counter(number for number, _ in applied)
 
 
+def debugged(folder, typed, **options):
+    sys.stdin = io.StringIO(typed)
+    train(folder, **options)
+
+
 @pytest.mark.slow
-def test_the_debugger_opens_at_the_start_and_on_ctrl_c(tmp_path, spawn):
-    start = spawn(*toy.command(tmp_path / "a", steps=3, debug="start"), stdin=subprocess.PIPE)
-    start.communicate(b"p 'stands at', run.step\nc\n")
+def test_the_debugger_opens_at_the_start_and_on_ctrl_c(tmp_path, child):
+    start = child(debugged, tmp_path / "a", "p 'stands at', run.step\nc\n", steps=3, debug="start")
     assert "('stands at', 0)" in start.finish()
 
     options = {"steps": "forever", "debug": "interrupt", "delay": 0.01}
-    trainer = spawn(*toy.command(tmp_path / "b", **options), stdin=subprocess.PIPE)
+    trainer = child(debugged, tmp_path / "b", "run.send('stop')\nc\n", **options)
     trainer.until_step(tmp_path / "b", 2)
-    trainer.send_signal(signal.SIGINT)
-    trainer.communicate(b"run.send('stop')\nc\n")
+    trainer.send(signal.SIGINT)
     assert "(Pdb)" in trainer.finish()
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from steadyrun.store import plot
-from tests.durability.processes import Child
+from tests.durability.processes import Child, allow_for_a_slow_machine
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -9,6 +9,13 @@ def quick_plot():
     """Drawing takes longer than all the rest of a tiny run. Its file is still written."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plot, "draw", lambda folder: b"picture")
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def slow_machine():
+    with pytest.MonkeyPatch.context() as patch:
+        allow_for_a_slow_machine(patch.setattr)
         yield
 
 

@@ -4,10 +4,13 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 
+from steadyrun.hooks import mirror
+from steadyrun.session import checkpointer
 from steadyrun.store import plot
 from tests import toy
-from tests.support import wait_until
+from tests.support import rows, wait_until
 
 _WARM = ["pytest", "torch._dynamo", "tensorboard.compat.proto.event_pb2", "steadyrun.run.run"]
 _WARM += ["steadyrun.hooks.mirror", "s3fs"]
@@ -40,8 +43,17 @@ class Child:
         return self.output
 
     def until(self, condition):
-        wait_until(lambda: not self.alive or condition())
-        assert condition(), self.output
+        """Wait for `condition`, failing at once if the process ends first."""
+
+        def met():
+            ended, result = not self.alive, condition()
+            assert result or not ended, self.output
+            return result
+
+        wait_until(met)
+
+    def until_step(self, run, step):
+        self.until(lambda: any(row["step"] >= step for row in rows(run)))
 
     def send(self, number):
         os.kill(self.pid, number)
@@ -51,6 +63,19 @@ class Child:
             os.killpg(self.pid, signal.SIGKILL)
         self._process.kill()
         self._process.join()
+
+
+def allow_for_a_slow_machine(set_attribute):
+    """A slow disk may cost a run a periodic save, or a command its copy. Tests count on both."""
+    set_attribute(checkpointer, "_GRACE_SECONDS", 120)
+    set_attribute(mirror, "_COMMAND_SECONDS", 50)
+
+
+def command_line(words):
+    from steadyrun.cli import main
+
+    sys.argv[1:] = map(str, words)
+    main.main()
 
 
 def train(folder, *, hold_at=None, **options):
@@ -71,4 +96,5 @@ def _main(log, environment, function, args, options):
     os.dup2(fd, 1)
     os.dup2(fd, 2)
     plot.draw = lambda folder: b"picture"
+    allow_for_a_slow_machine(setattr)
     function(*args, **options)

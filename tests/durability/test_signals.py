@@ -13,7 +13,7 @@ import pytest
 import steadyrun as sr
 from tests import toy
 from tests.durability import disk
-from tests.durability.processes import train
+from tests.durability.processes import command_line, train
 from tests.support import assert_identical, cli, journal, rows, saved_bytes, wait_until
 
 pytestmark = pytest.mark.slow
@@ -89,11 +89,12 @@ def test_a_signal_saves_at_the_next_boundary(tmp_path, child, whole, phase, step
     assert_identical(run, whole)
 
 
-def test_a_signal_to_the_whole_group_spares_the_loader_workers(tmp_path, spawn, whole):
-    options = {**SETTINGS, "val": True, "loader_workers": 2}
-    process = spawn(*toy.command(run := tmp_path / "run", delay=0.5, **options))
-    process.until_step(run, 1)
+def test_a_signal_to_the_whole_group_spares_the_loader_workers(tmp_path, child, whole):
+    options = {**SETTINGS, "evals": toy.val(), "loader_workers": 2}
+    process = child(train, run := tmp_path / "run", hold_at=2, **options)
+    process.until((tmp_path / "held").exists)
     os.killpg(process.pid, signal.SIGTERM)
+    (tmp_path / "go").touch()
     assert "Traceback" not in process.finish(143)
     assert saved_bytes(run)[0] == rows(run)[-1]["step"]
     fit(run)
@@ -166,18 +167,15 @@ def test_the_time_limit_leaves_room_for_a_step(tmp_path):
     assert (stop.value.code, saved_bytes(tmp_path)[0]) == (75, 2)
 
 
-def command_line(words, *, signal_while_tokenising=None):
-    from steadyrun.cli import main
+def signalled_while_tokenising(words, number):
     from steadyrun.text import tokenising
 
     def encode(*args, real=tokenising._encode):
-        os.kill(os.getpid(), signal_while_tokenising)
+        os.kill(os.getpid(), number)
         return real(*args)
 
-    if signal_while_tokenising:
-        tokenising._encode = encode
-    sys.argv[1:] = map(str, words)
-    main.main()
+    tokenising._encode = encode
+    command_line(words)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +185,7 @@ def test_a_signal_while_tokenising_leaves_nothing_half_made(tmp_path, child, num
     (text := tmp_path / "text.txt").write_text(" ".join(str(n * n) for n in range(2000)))
     words = ["train", "lm", text, "--model", "scratch", "--tokenizer", "char", "--layers", 1]
     words += ["--width", 16, "--steps", 3, "--batch-size", 2, "--sample-every", "never", "--run"]
-    process = child(command_line, [*words, tmp_path / "run"], signal_while_tokenising=number)
+    process = child(signalled_while_tokenising, [*words, tmp_path / "run"], number)
     assert "Traceback" not in process.finish(status)
     assert status == 0 or not list(Path(os.environ["STEADYRUN_CACHE"]).rglob("*.tokens"))
     cli(*words, tmp_path / "run")

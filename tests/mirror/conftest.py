@@ -5,7 +5,7 @@ import fsspec
 import pytest
 
 from tests import support
-from tests.durability.conftest import child, quick_plot  # noqa: F401
+from tests.durability.conftest import child, quick_plot, slow_machine  # noqa: F401
 
 _buckets = itertools.count()
 

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import shutil
 
 import pytest
@@ -5,6 +7,7 @@ import pytest
 import steadyrun as sr
 from steadyrun.hooks import mirror
 from tests import toy
+from tests.durability.processes import command_line
 from tests.mirror.runs import mirrored, names
 from tests.support import assert_identical, cli, journal, rows, saved_bytes, wait_until
 
@@ -21,14 +24,12 @@ def test_an_empty_machine_carries_on_from_the_mirror_which_is_pruned(tmp_path):
     assert names(tmp_path / "copy") == names(tmp_path / "run")
 
 
-def test_a_mirror_that_drops_out_warns_and_catches_up(tmp_path, capsys):
-    drive, away, said = tmp_path / "drive", tmp_path / "away", []
+def test_a_mirror_that_drops_out_warns_and_catches_up(tmp_path):
+    drive, away, said = tmp_path / "drive", tmp_path / "away", io.StringIO()
     drive.mkdir()
 
     def come_back(run):
-        wait_until(
-            lambda: said.append(capsys.readouterr().err) or "Cannot write to" in "".join(said)
-        )
+        wait_until(lambda: "Cannot write to" in said.getvalue())
         away.rename(drive)
 
     def leave(run):
@@ -36,8 +37,9 @@ def test_a_mirror_that_drops_out_warns_and_catches_up(tmp_path, capsys):
         drive.rename(away)
 
     hooks = {"leave": toy.on_step(1, leave), "come back": toy.on_step(10, come_back)}
-    mirrored(tmp_path / "run", drive / "copy", hooks=hooks).fit()
-    assert "has caught up" in capsys.readouterr().err
+    with contextlib.redirect_stderr(said):
+        mirrored(tmp_path / "run", drive / "copy", hooks=hooks).fit()
+    assert "has caught up" in said.getvalue()
     assert_identical(tmp_path / "run", drive / "copy")
 
 
@@ -101,7 +103,7 @@ def test_an_old_copy_of_the_folder_does_not_set_the_mirror_back(tmp_path, killed
 
 @pytest.mark.slow
 def test_a_folder_deleted_in_mid_run_comes_back_from_s3_with_its_last_command(
-    tmp_path, spawn, bucket
+    tmp_path, child, bucket
 ):
     (tmp_path / "text.txt").write_text("".join(f"line {n} of {n * n}\n" for n in range(400)))
     tiny = "--model scratch --layers 1 --width 16 --context 8 --dropout 0.1 --sample-every never"
@@ -114,15 +116,15 @@ def test_a_folder_deleted_in_mid_run_comes_back_from_s3_with_its_last_command(
         "--save-every=20",
     ]
     (s3, name), run = bucket, tmp_path / "run"
-    command = ["-m", "steadyrun", *train, "--run", run, "--mirror", f"s3://{name}/poems"]
+    command = [*train, "--run", run, "--mirror", f"s3://{name}/poems"]
 
-    trainer = spawn(*command)
+    trainer = child(command_line, command)
     trainer.until(lambda: len(s3.glob(f"{name}/poems/checkpoints/step-*.json")) > 1)
     changed = sr.send(run, "set", lr=0.001).step
     trainer.kill_group()
     shutil.rmtree(run)
 
-    trainer = spawn(*command)
+    trainer = child(command_line, command)
     trainer.until(lambda: len(journal(run, "start")) == 2)
     trainer.until_step(run, changed + 2)
     last = sr.send(run, "stop").step

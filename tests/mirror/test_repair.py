@@ -6,10 +6,9 @@ import shutil
 import pytest
 
 import steadyrun as sr
-from steadyrun.hooks import mirror
 from tests import toy
 from tests.durability import disk
-from tests.mirror.runs import await_save, held, mirrored, names, steps, stop_at
+from tests.mirror.runs import await_save, held, in_step_with, mirrored, names, steps, stop_at
 from tests.support import assert_identical, cli, curve, journal, rows
 
 ABOUT = sr.About(assets={"vocabulary.txt": b"a b c"})
@@ -29,8 +28,7 @@ def whole(tmp_path_factory):
 
 
 @pytest.fixture
-def root(tmp_path, whole, monkeypatch):
-    monkeypatch.setattr(mirror, "_END_SECONDS", 0)
+def root(tmp_path, whole):
     return shutil.copytree(whole, tmp_path / "root")
 
 
@@ -206,7 +204,7 @@ def test_a_checkpoint_that_a_cloud_drive_had_not_finished_uploading_is_passed_ov
     tmp_path, whole, how, capsys
 ):
     (tmp_path / "MyDrive").mkdir()
-    fit(tmp_path, "MyDrive/copy", keep_every="never")
+    fit(tmp_path, "MyDrive/copy", keep_every="never", hooks=in_step_with(tmp_path / "MyDrive/copy"))
     assert (steps(tmp_path / "run"), steps(tmp_path / "MyDrive/copy")[-1]) == ([0, 12], 12)
     [_, before, _] = steps(tmp_path / "MyDrive/copy")
     shutil.rmtree(tmp_path / "run")

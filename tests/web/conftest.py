@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+from tests.durability.conftest import child, quick_plot, slow_machine  # noqa: F401
+
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _OFFLINE = [
     "--disable-gpu",

@@ -5,6 +5,7 @@ import torch
 
 import steadyrun as sr
 from tests import toy
+from tests.durability.processes import train
 from tests.support import cli, journal, rows
 from tests.web.runs import (
     MARKUP,
@@ -21,9 +22,9 @@ expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").e
 pytestmark = pytest.mark.slow
 
 
-def test_a_live_run_is_steered_from_the_page(page, tmp_path, spawn):
+def test_a_live_run_is_steered_from_the_page(page, tmp_path, child):
     run = tmp_path / "run"
-    trainer = spawn(*toy.command(run, steps=10**6, delay=0.1, val=True, eval_every=10))
+    trainer = child(train, run, steps=10**6, delay=0.1, evals=toy.val(), eval_every=10)
     trainer.until_step(run, 3)
     answer, state = page.locator("#answer"), page.locator("#runs .state")
     with serving(run) as server:

@@ -1,6 +1,7 @@
 """The page through a forwarded port, and of a trainer on another host that shares the folder."""
 
 import contextlib
+import fcntl
 import json
 import select
 import socket
@@ -11,19 +12,24 @@ import pytest
 
 from steadyrun.control import lock
 from steadyrun.store.folder import Folder
-from tests import toy
+from tests.durability.processes import train
 from tests.support import cli, journal, rows
 from tests.web.runs import make_run, serving, training
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright").expect
 pytestmark = pytest.mark.slow
 
-# What a shared folder shows of another host: its name, and none of its locks.
-ANOTHER_HOST = """
-import fcntl, runpy, socket
-socket.gethostname, fcntl.flock = lambda: "another-host", lambda fd, mode: None
-runpy.run_module("tests.toy", run_name="__main__")
+# The page gives up on a request after a while. This makes the while short when the test says so.
+IMPATIENT = """
+const timeout = AbortSignal.timeout.bind(AbortSignal);
+AbortSignal.timeout = (milliseconds) => timeout(window.patience ?? milliseconds);
 """
+
+
+def on_another_host(folder, **options):
+    """What a shared folder shows of another host: its name, and none of its locks."""
+    socket.gethostname, fcntl.flock = lambda: "another-host", lambda fd, mode: None
+    train(folder, **options)
 
 
 class Tunnel(socketserver.ThreadingTCPServer):
@@ -59,11 +65,14 @@ def forwarded(server):
 def test_a_run_is_steered_through_a_forwarded_port_that_hangs_and_recovers(page, tmp_path):
     state, save = page.locator("#runs .state"), page.get_by_role("button", name="Save", exact=True)
     with training(tmp_path / "run") as run, serving(run) as server, forwarded(server) as tunnel:
+        page.add_init_script(IMPATIENT)
         page.goto(tunnel.url)
         expect(state).to_have_text("paused")
+        page.evaluate("() => { window.patience = 300 }")
         tunnel.flowing.clear()
         expect(state).to_have_text("unknown")
         expect(save).to_be_disabled()
+        page.evaluate("() => { delete window.patience }")
         tunnel.flowing.set()
         save.click()
         expect(page.locator("#answer.done p")).to_have_text("Step 0: done")
@@ -90,10 +99,10 @@ def test_a_server_that_is_gone_or_new_is_said_to_be(page, tmp_path):
 
 
 def test_a_trainer_on_another_host_is_steered_through_the_folder(
-    page, tmp_path, spawn, monkeypatch
+    page, tmp_path, child, monkeypatch
 ):
     run, state = tmp_path / "run", page.locator("#runs .state")
-    trainer = spawn("-c", ANOTHER_HOST, *toy.command(run, steps=10**6, delay=0.1)[2:])
+    trainer = child(on_another_host, run, steps=10**6, delay=0.1)
     trainer.until_step(run, 3)
     folder = Folder(run)
     assert json.loads(folder.status.read_text())["host"] == "another-host"

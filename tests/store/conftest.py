@@ -1,0 +1,1 @@
+from tests.durability.conftest import quick_plot, slow_machine  # noqa: F401
