@@ -3,9 +3,7 @@ import re
 import pytest
 
 from scripts import reference
-from tests.support import ROOT
-
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+from tests.manual.pages import PAGES
 
 
 def test_the_reference_lists_the_settings_as_they_are_declared():
