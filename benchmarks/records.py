@@ -117,7 +117,7 @@ def predict_ours(data: Path, model: str) -> float:
 
     from steadyrun.recipes.job import Target
     from steadyrun.recipes.lm import loading, use
-    from steadyrun.recipes.lm.score_settings import Predict
+    from steadyrun.recipes.lm.settings import Predict
 
     times, load = [], loading.load
     loading.load = lambda *a, **k: (load(*a, **k), times.append(time.perf_counter()))[0]

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+from collections import Counter
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -32,9 +33,20 @@ class Interrupted(SystemExit):
 def unknown(what: str, name: object, choices: Iterable[str]) -> BadInput:
     """The error for a name that is not among `choices`, with the nearest one."""
     valid = sorted(choices)
-    near = difflib.get_close_matches(str(name), valid, n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
+    near = nearest(str(name), valid)
+    hint = f" Did you mean {near!r}?" if near else ""
     return BadInput(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(valid) or 'none'}.")
+
+
+def nearest(name: str, choices: Iterable[str]) -> str | None:
+    """The choice that `name` misspells by about a letter, or the only one that it abbreviates."""
+    by_lower, name = {choice.lower(): choice for choice in choices}, name.lower()
+    for choice in difflib.get_close_matches(name, by_lower, cutoff=0.7):
+        typed, meant = Counter(name), Counter(choice)
+        if (typed - meant).total() <= 1 and (meant - typed).total() <= 1:
+            return by_lower[choice]
+    longer = [choice for lower, choice in by_lower.items() if lower.startswith(name)]
+    return longer[0] if len(longer) == 1 and len(name) > 2 else None
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -19,7 +19,8 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
-from steadyrun.errors import BadInput, unknown
+from steadyrun.base import other_names
+from steadyrun.errors import BadInput
 
 T = TypeVar("T")
 
@@ -112,7 +113,9 @@ def parse(declared: Mapping[str, Declaration], values: Mapping[str, object]) -> 
     for spelled, raw in values.items():
         name = spelled.replace("-", "_")
         if name not in declared:
-            raise unknown("setting", spelled, declared)
+            hint = other_names.hint(name, declared)
+            hint = hint or f"Choose from: {', '.join(sorted(declared))}."
+            raise BadInput(f"Unknown setting {spelled!r}. {hint}")
         parsed[name] = declared[name].parse(raw)
     return parsed
 
