@@ -13,22 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 import steadyrun as sr
-from steadyrun.cli.commands import predict
+from steadyrun.cli.commands.use import predict
+from steadyrun.recipes import lm
+from steadyrun.recipes.launch import choices
 from tests import toy
 from tests.support import ROOT, assert_identical, cli, journal, rows
 
-TINY = [
-    "--model",
-    "scratch",
-    "--layers",
-    "1",
-    "--width",
-    "16",
-    "--context",
-    "8",
-    "--sample-every",
-    "never",
-]
+TINY = "--model=scratch", "--layers=1", "--width=16", "--context=8", "--sample-every=never"
 
 
 @pytest.fixture
@@ -90,6 +81,12 @@ def test_a_dry_run_estimates_and_leaves_no_run_behind(tmp_path, train):
     ("words", "expected"),
     [
         ("--stpes 3", "Did you mean --steps?"),
+        ("--batch_size=3", "Did you mean --batch-size?"),
+        ("--report-to wandb", "Here that is --track."),
+        ("--max_steps 3", "Here that is --steps."),
+        ("--gradient-accumulation-steps 2", "--batch-size, which counts all the examples"),
+        ("--resume_from_checkpoint", "Leave it out"),
+        ("--deepspeed x.json", "Unknown argument --deepspeed. See `steadyrun train lm --help`."),
         ("--steps many", "expected a whole number"),
         ("--steps forever --schedule cosine", "needs a total"),
         ("--save-every 5x", "a time such as 30s"),
@@ -110,6 +107,23 @@ def test_bad_input_gets_one_message_and_status_2_and_leaves_no_run(
     outcome = train(*words.split(), status=2)
     assert expected in outcome.err.splitlines()[-1]
     assert not (tmp_path / "run" / "run.json").exists()
+
+
+def test_every_setting_on_the_page_for_users_of_other_trainers_is_answered_with_ours(train):
+    table = (ROOT / "docs" / "coming-from.md").read_text("utf-8")
+    ours = choices.declared(lm.RECIPE)
+    for theirs, flags in re.findall(r"^\| (.*) \| (`--.*) \|$", table, re.MULTILINE):
+        for name in set(re.findall(r"`([a-z][a-z0-9_]+)`", theirs)) - {
+            *ours,
+            "configure_optimizers",
+        }:
+            said = train(f"--{name}=1", status=2).err
+            assert re.search(r"Here that is (--[a-z-]+)", said)[1] in flags, said
+
+
+def test_an_unknown_flag_is_named_before_the_flag_that_it_stands_for_is_missed():
+    assert "Here that is --run." in cli("train", "lm", "a.txt", "--output_dir=a", status=2).err
+    assert "Here that is --tokens." in cli("generate", "a", "--max-new-tokens=3", status=2).err
 
 
 def test_a_run_is_not_carried_on_with_other_data_or_by_another_recipe(tmp_path, train):
@@ -233,6 +247,7 @@ def test_a_tilde_means_home_unless_a_file_has_that_name(tmp_path, train, monkeyp
 def test_fork_wants_its_run_before_its_flags(train):
     train("--steps=1")
     assert "Name the run first" in cli("fork", "--step", "1", "run", "new", status=2).err
+    assert "--lora-alpha cannot change" in cli("fork", "run", "new", "--lora-alpha=2", status=2).err
 
 
 def test_data_written_by_hand_as_one_path_is_one_path(tmp_path, train):

@@ -56,6 +56,16 @@ def test_an_export_is_in_fp32_unless_told(tmp_path):
     load_with_transformers(half)
 
 
+def test_settings_come_from_a_file_and_a_tilde_means_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.toml").write_text("lr = 0.004\nsteps = 9")
+    assert sr.train("lm", CHATS, run="~/run", config=tmp_path / "a.toml", **TINY).step == 3
+    assert sr.read_settings(tmp_path / "run")["lr"] == 0.004
+    assert sr.export("~/run", "~/out") == tmp_path / "out"
+    texts = [sr.load(name).generate("2", tokens=3, seed=1) for name in ("~/run", "~/out")]
+    assert texts[0] == texts[1]
+
+
 def test_weights_too_large_for_fp16_are_refused(tmp_path):
     model = toy.model()
     model[0].bias.data[0] = 1e6
@@ -73,6 +83,8 @@ def test_weights_too_large_for_fp16_are_refused(tmp_path):
         (iter(CHATS), {}, "Expected a path"),
         ([CHATS[0], {"text": object()}], {}, r"data\[1\]"),
         (CHATS, {"loar": 8}, "lora"),
+        (CHATS, {"learning_rate": 1}, "Here that is 'lr'"),
+        (CHATS, {"config": sr.Config()}, "TOML file"),
         (CHATS, {"nproc": 2}, "torchrun"),
         (CHATS, {"hooks": {"sample": print}}, "another name"),
     ],

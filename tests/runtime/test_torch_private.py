@@ -1,5 +1,7 @@
 """If one of these fails, torch has moved or changed a private name."""
 
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -165,3 +167,20 @@ def test_has_workers():
     batches = iter(loader)
     assert private.has_workers(loader)
     private.stop_workers(batches)
+
+
+def test_without_compiler(monkeypatch):
+    @private.without_compiler
+    class Bare(torch.optim.AdamW):
+        pass
+
+    monkeypatch.setitem(sys.modules, "torch._dynamo", None)  # so that importing it fails
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = Bare([weight], lr=0.5, weight_decay=0, fused=True)
+    weight.sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert (weight.tolist(), weight.grad) == (pytest.approx([0.5, 0.5]), None)
+    with pytest.raises(ImportError):  # else torch no longer needs the help
+        torch.optim.AdamW([weight]).step()

@@ -1,20 +1,22 @@
 """Flags made from declared settings, and the arguments and output that commands share."""
 
 import argparse
-import difflib
 import json
+import re
 import sys
 import typing
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from steadyrun.base import console
+from steadyrun.base import console, other_names
 from steadyrun.base.finite import finite
 from steadyrun.base.settings import Declaration, Settings, declarations, options, parse, setting
 from steadyrun.cli import process
 from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,16 +63,28 @@ def given(args: argparse.Namespace, group: type) -> dict[str, Any]:
     return parse(declared, {name: raw for name, raw in vars(args).items() if name in declared})
 
 
+def chosen(args: argparse.Namespace, group: type[T]) -> T:
+    """`group`, made from its flags."""
+    return group(**given(args, group))
+
+
 def parse_all(
     parser: argparse.ArgumentParser, words: list[str], **known: Any
 ) -> argparse.Namespace:
-    """Parse, answering an unknown flag with the nearest one."""
+    """Parse, answering an unknown flag with the one that was meant."""
+    see = f"See `{parser.prog} --help`."
+    # Sought before parsing, which would first complain that the right flag is missing.
+    ours, leading = parser._option_string_actions, words[: [*words, "--"].index("--")]
+    flags = [word.partition("=")[0] for word in leading if re.fullmatch(r"--?[a-zA-Z]\S*", word)]
+    stray = [flag for flag in flags if flag not in ours]
+    if stray and not {"-h", "--help"} & {*flags}:
+        names = [flag[2:].replace("-", "_") for flag in ours if flag.startswith("--")]
+        hint = other_names.hint(stray[0], names, as_flag=True)
+        raise BadInput(f"Unknown argument {stray[0]}. {hint or see}")
     args, rest = parser.parse_known_intermixed_args(words, argparse.Namespace(**known))
-    if not rest:
-        return args
-    near = difflib.get_close_matches(rest[0].partition("=")[0], parser._option_string_actions, n=1)
-    hint = f"Did you mean {near[0]}?" if near else f"See `{parser.prog} --help`."
-    raise BadInput(f"Unknown argument {rest[0]}. {hint}")
+    if rest:
+        raise BadInput(f"Unknown argument {rest[0]}. {see}")
+    return args
 
 
 def first(parser: argparse.ArgumentParser, words: list[str], what: str) -> str:

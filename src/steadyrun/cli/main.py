@@ -15,26 +15,30 @@ from steadyrun.base import console, heartbeat, launcher
 from steadyrun.cli import flags, process
 from steadyrun.errors import BadInput, Damaged, Diverged, Error, unknown
 
-# Only the chosen command's module is imported, so that the quick ones stay quick.
-COMMANDS = {
+_TRAINING = {
     "train": "start a run, or carry it on",
     "resume": "carry a run on with the settings that it recorded",
-    "generate": "stream text from a language model",
-    "chat": "talk with a language model",
     "inspect": "show the tokens that a language model would train on",
-    "eval": "score a model, or follow a live run",
-    "predict": "write one prediction per example",
-    "export": "write a self-contained model folder",
-    "send": "steer a live run",
-    "status": "say how runs are doing",
-    "watch": "serve a live page of curves, samples and controls",
-    "report": "write that page as one HTML file",
-    "checkpoints": "list or verify a run's checkpoints",
+    "encode": "tokenise text ahead of time",
     "fork": "branch a run at a checkpoint",
     "replay": "train a run again from its journal, and compare",
     "check": "prove that a script resumes exactly",
-    "encode": "tokenise text ahead of time",
 }
+_WATCHING = {
+    "status": "say how runs are doing",
+    "watch": "serve a live page of curves, samples and controls",
+    "report": "write that page as one HTML file",
+    "send": "steer a live run",
+    "checkpoints": "list or verify a run's checkpoints",
+}
+_USING = {
+    "generate": "stream text from a language model",
+    "chat": "talk with a language model",
+    "eval": "score a model, or follow a live run",
+    "predict": "write one prediction per example",
+    "export": "write a self-contained model folder",
+}
+COMMANDS = _TRAINING | _WATCHING | _USING
 
 
 class Parser(argparse.ArgumentParser):
@@ -94,13 +98,17 @@ def _dispatch(words: list[str]) -> int:
     if words[:1] == ["--version"]:
         print(f"steadyrun {steadyrun.__version__}")
         return 0
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
     if not words or words[0] in ("-h", "--help"):
         print(_overview(), file=sys.stdout if words else sys.stderr)
         return 0 if words else 2
     name, *rest = words
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)
-    module = importlib.import_module(f"steadyrun.cli.commands.{name}")
+    # Only the chosen command's module is imported, so that the quick ones stay quick.
+    package = "steadyrun.cli.commands.use" if name in _USING else "steadyrun.cli.commands"
+    module = importlib.import_module(f"{package}.{name}")
     parser = Parser(prog=f"steadyrun {name}", description=module.__doc__)
     if hasattr(module, "parse"):  # its flags depend on a recipe
         args = module.parse(parser, rest)
@@ -112,7 +120,10 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _overview() -> str:
-    listed = "\n".join(f"  {name:<12} {summary}" for name, summary in COMMANDS.items())
+    listed = "\n\n".join(
+        "\n".join(f"  {name:<12} {summary}" for name, summary in group.items())
+        for group in (_TRAINING, _WATCHING, _USING)
+    )
     return (
         "usage: steadyrun COMMAND ...\n\n"
         "Train PyTorch models in runs that can be killed, steered and trusted.\n\n"

@@ -3,10 +3,7 @@
 import argparse
 from typing import Any
 
-from steadyrun.base import settings
-from steadyrun.base.toml import read_config
 from steadyrun.cli import flags
-from steadyrun.control.changes import overlaid
 from steadyrun.recipes.launch import choices
 from steadyrun.recipes.recipe import Recipe
 
@@ -23,8 +20,5 @@ def add(parser: argparse.ArgumentParser, recipe: Recipe) -> None:
 def given(args: argparse.Namespace, recipe: Recipe) -> dict[str, Any]:
     """What this command line says, by its flags or else by its TOML file."""
     declared = choices.declared(recipe)
-    in_file = read_config(args.config) if args.config else {}
-    # Without these two, another run's settings.toml will do.
-    in_file = {name: raw for name, raw in in_file.items() if name not in ("recipe", "data")}
     in_flags = {name: raw for name, raw in vars(args).items() if name in declared}
-    return overlaid(settings.parse(declared, in_file), settings.parse(declared, in_flags))
+    return choices.with_file(recipe, in_flags, args.config)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from steadyrun.base import console
+from steadyrun.base import console, files
 from steadyrun.base.settings import Settings, setting
 from steadyrun.store.folder import holds_run
 
@@ -90,6 +90,10 @@ class Target:
     name: str
     weights: Literal["best", "latest", "ema"] | None = None
     step: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.name.startswith("~"):  # no shell has expanded a name from Python
+            object.__setattr__(self, "name", str(files.expanded(self.name)))
 
     @property
     def is_run(self) -> bool:

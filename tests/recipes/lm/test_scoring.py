@@ -7,7 +7,7 @@ import torch
 import steadyrun as sr
 from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Target
-from steadyrun.recipes.lm.score_settings import Score
+from steadyrun.recipes.lm.settings import Score
 from steadyrun.recipes.lm.use import scoring
 from tests.models.saved_models import TEXT, TOKENIZER, logits, save_gpt2, tiny_gpt2
 

@@ -37,7 +37,7 @@ def execute(args: argparse.Namespace) -> None:
     out = expanded(args.out)
     if os.path.lexists(out):
         raise BadInput(f"{out} already exists. Name a new file, or remove that one.")
-    options = RecordReading(**flags.given(args, RecordReading))
+    options = flags.chosen(args, RecordReading)
     source = Source.find(args.data, options)
     records = RecordSource.of(source, options)
     if records and args.tokenizer == CHAR:
@@ -46,7 +46,7 @@ def execute(args: argparse.Namespace) -> None:
         tokenizer = named_tokenizer(args.tokenizer, [source])
     # A run that starts elsewhere must still find a local model's tokenizer.
     name = args.tokenizer
-    if name != "char" and Path(name).exists():
+    if name != CHAR and Path(name).exists():
         name = str(Path(name).absolute())
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -34,8 +34,9 @@ def execute(args: argparse.Namespace) -> None:
         recorded = choices.merge(args.recipe, before, {}).values
         changed = {name for name, value in given.items() if value != recorded.get(name)}
         if fixed := [name for name in (*_FIXED, *args.recipe.fixed) if name in changed]:
+            flag = choices.declared(args.recipe)[fixed[0]].flag
             raise BadInput(
-                f"A branch keeps its model and optimizer, so --{fixed[0]} cannot change. "
+                f"A branch keeps its model and optimizer, so {flag} cannot change. "
                 f"Begin a new run with --init-from {args.run} instead."
             )
     # Sent as a `set` too, so that a flag wins over a live change even if it repeats an older flag.

@@ -6,7 +6,6 @@ import argparse
 import itertools
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import steadyrun as sr
@@ -16,7 +15,7 @@ from steadyrun.errors import BadInput
 from steadyrun.recipes import lm
 from steadyrun.recipes.launch import choices
 from steadyrun.recipes.lm.settings import Train
-from steadyrun.store.folder import Folder, holds_run
+from steadyrun.store.folder import Folder
 
 if TYPE_CHECKING:
     from steadyrun.text.records.encoding import Marked
@@ -41,13 +40,13 @@ def execute(args: argparse.Namespace) -> None:
 
     if args.examples < 0:
         raise BadInput("--examples is a number of examples: 0 or more.")
-    is_run = bool(args.run) and holds_run(Path(args.run))
+    is_run = bool(args.run) and Folder(args.run).holds_run
     before = choices.recorded(Folder(args.run)) if is_run else {}
     chosen = choices.merge(lm.RECIPE, before, train_flags.given(args, lm.RECIPE), args.data)
     settings = cast(Train, chosen.own)
     sources = Sources.find(chosen.data, chosen.common.val, settings)
     data = Data.open(sources, settings, sr.read_assets(args.run) if is_run else {})
-    found = inspect(data, args.examples, _load_tokenizer)
+    found = inspect(data, args.examples)
     if args.json:
         flags.print_json(found.as_json())
         return
@@ -63,8 +62,9 @@ def execute(args: argparse.Namespace) -> None:
 def _marked(sequence: Marked, tokenizer: Tokenizer, in_colour: bool) -> str:
     """In colour, every other token is underlined, and the trained ones are green."""
     decode, runs = tokenizer.stream(), []
-    texts = [console.printable(decode(token)) for token in sequence.ids.tolist()]
+    texts = [decode(token) for token in sequence.ids.tolist()]
     texts[-1] += decode.flush()
+    texts = list(map(console.printable, texts))
     if in_colour:
         texts = [f"\x1b[4m{text}\x1b[24m" if n % 2 else text for n, text in enumerate(texts)]
     start, end = ("\x1b[32m⟦", "⟧\x1b[0m") if in_colour else ("⟦", "⟧")
@@ -73,9 +73,3 @@ def _marked(sequence: Marked, tokenizer: Tokenizer, in_colour: bool) -> str:
         text = "".join(text for text, _ in group)
         runs.append(start + text + end if trained else text)
     return "".join(runs).removesuffix("\n")
-
-
-def _load_tokenizer(name: str) -> Tokenizer:
-    from steadyrun.recipes.lm.loading import load_tokenizer
-
-    return load_tokenizer(name)

@@ -1,7 +1,6 @@
 """Train a run again from step 0 and its journal. Exit 0 only if it ends with the same bits."""
 
 import argparse
-from pathlib import Path
 
 from steadyrun.base import files
 from steadyrun.cli import flags, process, supervisor
@@ -21,7 +20,7 @@ def execute(args: argparse.Namespace) -> int:
     chosen = choices.merge(recipe, choices.recorded(folder), {})
     chosen = chosen.without("mirror", "max_time", "restarts", "hang_timeout")
     if train.wants_supervisor(chosen.launch):
-        files.check_unused(Path(args.new))
+        files.check_unused(files.expanded(args.new))
         return supervisor.supervise(args.words, chosen.launch, since=0)
 
     process.import_torch()

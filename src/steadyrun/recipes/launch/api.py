@@ -23,8 +23,6 @@ from steadyrun.store.folder import Folder, Location
 if TYPE_CHECKING:
     from steadyrun.recipes.lm.chat.model import Model
 
-_OWN_HOOKS = {"sample", "plan", "reference", "profile", "mirror", "notify", "track", "halved"}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Settings):
@@ -56,12 +54,14 @@ def train(
 
     if not isinstance(hooks, Mapping | None):
         raise BadInput(f"Expected hooks as a dict by name, not a {type(hooks).__name__}.")
-    if taken := sorted(_OWN_HOOKS & set(hooks or ())):
-        raise BadInput(f"The recipes have a hook named {taken[0]!r}. Give yours another name.")
     known, folder = registry.named(recipe), Folder(trial.folder_for(run))
     for name in settings.keys() & {"val", *known.paths}:
         settings[name] = _paths(settings[name], name) if settings[name] is not None else ()
-    chosen = choices.resolve(known, folder, _paths(data, "data"), settings)
+    file = settings.pop("config", None)
+    if not isinstance(file, str | os.PathLike | None):
+        raise BadInput("Expected config as a TOML file. Give other settings by name, as in lr=0.1.")
+    given = choices.with_file(known, settings, os.fspath(file) if file else None)
+    chosen = choices.resolve(known, folder, _paths(data, "data"), given)
     if chosen.launch.supervised and not launcher.is_launched():
         raise BadInput(
             "nproc, restarts and hang_timeout start new processes, which only `steadyrun train` "
@@ -128,7 +128,7 @@ def _export_tensors(target: Target, folder: Path) -> None:
 def _name(target: Any) -> str:
     if not isinstance(target, str | os.PathLike):
         raise BadInput(f"The target is a {type(target).__name__}. Expected a folder or a hub name.")
-    return str(os.fspath(target))
+    return Target(os.fspath(target)).name
 
 
 def _paths(data: Any, name: str) -> list[str]:

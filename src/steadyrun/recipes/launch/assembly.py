@@ -47,7 +47,7 @@ def fit(
     while True:
         tried, run = _halved(folder, choices), None
         try:
-            run = assemble(folder, tried, hooks={**(hooks or {}), "halved": _forget_too_large})
+            run = assemble(folder, tried, hooks=hooks)
             return run.fit(since=since)
         except OutOfMemory as error:
             is_automatic = tried is not choices or "micro_batch_size" not in choices.values
@@ -98,6 +98,9 @@ def assemble(
     _freeze(job, common.freeze)
     CONSTANT_WHERE_FROZEN.add(job.model)
     profile = sr.Profile(launch.profile_every, graph=launch.graph)
+    own = {**job.hooks, "profile": profile, **outer, "halved": _forget_too_large}
+    if taken := sorted(own.keys() & (hooks or {})):
+        raise BadInput(f"The recipe has a hook named {taken[0]!r}. Give yours another name.")
     return sr.Run(
         folder.name,
         job.model,
@@ -105,7 +108,7 @@ def assemble(
         tasks=job.tasks,
         evals=job.evals,
         config=config,
-        hooks={**job.hooks, "profile": profile, **outer, **(hooks or {})},
+        hooks={**own, **(hooks or {})},
         init_from=_warm_start(common),
         about=sr.About(
             notes=common.notes,

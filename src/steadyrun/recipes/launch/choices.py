@@ -11,6 +11,7 @@ from steadyrun.base import console, launcher, settings
 from steadyrun.base.files import expanded
 from steadyrun.base.intervals import Interval, seconds
 from steadyrun.base.settings import Settings, setting
+from steadyrun.base.toml import read_config
 from steadyrun.config import Config, interval
 from steadyrun.control import lock
 from steadyrun.control.changes import UNRECORDED, overlaid
@@ -101,6 +102,14 @@ def groups(recipe: Recipe) -> dict[str, type]:
 
 def declared(recipe: Recipe) -> dict[str, settings.Declaration]:
     return {k: v for g in groups(recipe).values() for k, v in settings.declarations(g).items()}
+
+
+def with_file(recipe: Recipe, flags: Mapping[str, Any], file: str | None) -> dict[str, Any]:
+    """The checked values of `flags`, over those in the TOML `file`."""
+    known, in_file = declared(recipe), read_config(file) if file else {}
+    # Without these two, another run's settings.toml will do.
+    in_file = {name: raw for name, raw in in_file.items() if name not in ("recipe", "data")}
+    return overlaid(settings.parse(known, in_file), settings.parse(known, flags))
 
 
 def resolve(

@@ -1,7 +1,6 @@
 """Language models: train, score, sample and export them."""
 
-from steadyrun.recipes.lm.score_settings import Predict, Score
-from steadyrun.recipes.lm.settings import Export, Train
+from steadyrun.recipes.lm.settings import Export, Predict, Score, Train
 from steadyrun.recipes.recipe import Recipe
 
 RECIPE = Recipe(
@@ -9,5 +8,8 @@ RECIPE = Recipe(
     summary="a language model, on text, chats or preference pairs",
     package=__name__,
     settings={"train": Train, "eval": Score, "predict": Predict, "export": Export},
-    fixed=("model", "layers", "heads", "width", "positions", "lora", "lora_alpha", "lora_targets"),
+    fixed=(
+        *("model", "layers", "heads", "width", "positions"),
+        *("lora", "lora_alpha", "lora_targets", "base_dtype"),
+    ),
 )

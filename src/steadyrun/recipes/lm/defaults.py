@@ -16,7 +16,7 @@ from steadyrun.config import ORDERED_PARTS
 from steadyrun.models import frozen, memory
 from steadyrun.models.causal import LanguageModel
 from steadyrun.recipes.job import Request
-from steadyrun.recipes.lm.settings import Train
+from steadyrun.recipes.lm.settings import SCRATCH, Train
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ _MOST_SCORINGS, _MOST_SAMPLINGS = 20, 10
 _FEWEST_SCORED, _ENOUGH_SCORED = 512, 1 << 18  # tokens
 _SHORTEST_SAMPLE, _LONGEST_SAMPLE = 16, 200
 # Work too small to be worth saving: any, and that on a set which the user chose.
-NEGLIGIBLE_FLOPS, _TRIFLE_IF_ASKED = 1e10, 4e11
+NEGLIGIBLE_FLOPS, _NEGLIGIBLE_IF_ASKED = 1e10, 4e11
 
 _STOCK_RATES = {"sgd": (0.1, 0.01), "adafactor": (0.03, 0.002)}  # from scratch, and pretrained
 
@@ -88,7 +88,7 @@ def usual_context(positions: int, device: torch.device) -> int:
 def choose(request: Request, settings: Train, sizes: Sizes) -> dict[str, Any]:
     """A value for each setting that has a default here. Those that were chosen keep their own."""
     chosen, machine = request.chosen, _machine(request.device)
-    is_scratch = settings.model == "scratch"
+    is_scratch = settings.model == SCRATCH
     batch, steps = _length(chosen, sizes, machine, is_scratch)
     step_work = batch * sizes.window_work
     values = {
@@ -127,7 +127,7 @@ def _length(
 
 
 def _update(request: Request, settings: Train, sizes: Sizes, steps: int) -> dict[str, Any]:
-    is_scratch = settings.model == "scratch"
+    is_scratch = settings.model == SCRATCH
     suits_muon = request.device.type != "xla"
     optimizer = request.common.optimizer or ("muon" if is_scratch and suits_muon else "adamw")
     if optimizer in _STOCK_RATES:
@@ -160,10 +160,8 @@ def _scoring(request: Request, sizes: Sizes, steps: int, step_work: float) -> di
     if windows is None:
         # A run scores at least at its start and its end, and a longer one eight times or more.
         times = steps / every + 1 if isinstance(every, int) else _clamp(steps / 25, 2, 8)
-        trifle = (
-            _TRIFLE_IF_ASKED if common.val or common.val_fraction else NEGLIGIBLE_FLOPS
-        ) / work
-        fewest = max(trifle, _FEWEST_SCORED / sizes.context, 1)
+        negligible = _NEGLIGIBLE_IF_ASKED if common.val or common.val_fraction else NEGLIGIBLE_FLOPS
+        fewest = max(negligible / work, _FEWEST_SCORED / sizes.context, 1)
         windows = int(max(fewest, min(affordable / times, _ENOUGH_SCORED / sizes.context)))
     times = _clamp(affordable / min(windows, sizes.scored_windows) - 1, 1, _MOST_SCORINGS)
     return {"eval_examples": windows, "eval_every": _interval(steps, times)}

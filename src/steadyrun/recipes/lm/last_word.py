@@ -10,8 +10,9 @@ from steadyrun import readers
 from steadyrun.errors import BadInput
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.kernels.loss import IGNORED
-from steadyrun.recipes.lm.prediction import Batch, Passage, predict
-from steadyrun.recipes.lm.score_settings import Score
+from steadyrun.recipes.lm.prediction import predict
+from steadyrun.recipes.lm.settings import Score
+from steadyrun.recipes.lm.windows import Batch, Example
 from steadyrun.text.tokenizer import Tokenizer, last_tokens, with_start
 
 
@@ -31,7 +32,7 @@ def read_passages(files: Iterable[Path], settings: Score) -> Iterator[tuple[str,
 
 def last_word_window(
     where: str, text: str, tokenizer: Tokenizer, context: int
-) -> tuple[Passage, int]:
+) -> tuple[Example, int]:
     """The window that ends with the passage's last word, and the number of bytes in that word.
 
     As in lm-evaluation-harness, the word owns the space before it, and its tokens are those that

@@ -13,7 +13,7 @@ from torch import nn
 
 import steadyrun as sr
 from steadyrun.base import launcher
-from steadyrun.base.console import warn
+from steadyrun.base.console import quiet, warn
 from steadyrun.errors import BadInput
 from steadyrun.models import frozen, hollow
 from steadyrun.models import lora as adapters
@@ -24,11 +24,10 @@ from steadyrun.models.resizing import Model, Shape, resize
 from steadyrun.models.wrapper import Wrapper
 from steadyrun.recipes.bundle import refuse_choice_of_weights
 from steadyrun.recipes.job import Request, Target, load_target
+from steadyrun.recipes.lm.settings import SCRATCH
 from steadyrun.runtime import deferred
 from steadyrun.text.source import CHAR, Source, covering_tokenizer
 from steadyrun.text.tokenizer import Tokenizer, tokenizer_from_files
-
-SCRATCH = "scratch"
 
 _SCRATCH_SHAPE = Shape(layers=4, heads=4, width=128, positions=64, dropout=0.0)
 _ORIGIN = "origin.json"
@@ -144,10 +143,7 @@ def load(
     They also do on a narrow base, which would round their sum. The `base_dtype` "auto" is that of
     the run or the files, but fp32 for a small model that may be merged.
     """
-    if target.is_run:
-        opened, origin = _open_run(target, trust_remote_code)
-    else:
-        opened, origin = _open_base(target, trust_remote_code), None
+    opened, origin = _open(target, trust_remote_code)
     model = opened.model
     if base_dtype == "auto":
         base_dtype = "fp32" if merge and frozen.count_weights(model) <= _SMALL else opened.dtype
@@ -159,6 +155,27 @@ def load(
         adapters.remove(model, merge=True)
     deferred.load_all(model)
     return Loaded(model.eval(), _choose_tokenizer(target.name, opened, None))
+
+
+def starting_model(run: str, trust_remote_code: bool) -> Model | None:
+    """The pretrained model that a run began with, in eval mode. None for one from scratch."""
+    origin = Origin.read(_assets(Target(run)))
+    if origin.source == SCRATCH:
+        return None
+    if origin.lora:
+        with quiet(True):
+            model = _open_run(Target(run, "latest"), trust_remote_code)[0].model
+        for name, parameter in model.named_parameters():
+            if ".lora_" in name:  # all the rest was frozen
+                parameter.data.zero_()
+        return model.eval()
+    if origin.revision:
+        base = open_deferred(origin.source, origin.revision, trust_remote_code=trust_remote_code)
+    else:
+        warn(f"{run} began with {origin.source}, which is taken to be as it was then.")
+        base = _open_base(Target(origin.source), trust_remote_code)
+    deferred.load_all(model := resize(base.model, origin.shape))
+    return model.eval()
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -179,10 +196,7 @@ def open_target(
 
     For the `dtype` bf16 the layers of a narrow base are left in that, and never all in fp32.
     """
-    if target.is_run:
-        opened, origin = _open_run(target, trust_remote_code)
-    else:
-        opened, origin = _open_base(target, trust_remote_code), None
+    opened, origin = _open(target, trust_remote_code)
     model = opened.model
     if base_dtype not in ("auto", opened.dtype):
         frozen.widen(model)
@@ -225,6 +239,12 @@ def own_tokenizer(opened: Pretrained) -> Tokenizer | None:
         warn(str(error))
         return None
     return tokenizer if tokenizer.vocab_size <= size else None
+
+
+def _open(target: Target, trust_remote_code: bool) -> tuple[Pretrained, Origin | None]:
+    if target.is_run:
+        return _open_run(target, trust_remote_code)
+    return _open_base(target, trust_remote_code), None
 
 
 def _open_base(target: Target, trust_remote_code: bool) -> Pretrained:

@@ -1,34 +1,38 @@
 """How well a model predicts chosen tokens. Logits exist only for those, a few at a time."""
 
-from collections.abc import Sequence
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.kernels.loss import IGNORED
+from steadyrun.recipes.lm.windows import Batch
 
-Passage = tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]  # tokens, and the token after each
-Batch = tuple[Tensor, Tensor]
-
-_TOKENS_AT_ONCE = 2048
+TOKENS_AT_ONCE = 2048  # in a batch that is only scored
 _LOGITS_AT_ONCE = 1 << 24
 
 
-def batch_size(longest: int) -> int:
-    return max(1, _TOKENS_AT_ONCE // longest)
+@dataclass(frozen=True)
+class Amounts:
+    """How much is predicted. The loss is a mean over `units`: tokens, or passages."""
 
+    units: int
+    tokens: int
+    bytes: int
 
-def pad(windows: Sequence[Passage]) -> Batch:
-    """Padding goes on the right, where a causal model cannot see it."""
-    tokens, targets = (
-        [torch.from_numpy(part) for part in parts] for parts in zip(*windows, strict=True)
-    )
-    return pad_sequence(tokens, batch_first=True), pad_sequence(targets, True, IGNORED)
+    def present(self, scores: dict[str, float]) -> dict[str, Any]:
+        if "accuracy" in scores:  # a count, without the rounding of its means
+            scores = scores | {"accuracy": round(scores["accuracy"] * self.units) / self.units}
+        loss = scores["loss"]
+        with np.errstate(over="ignore"):
+            perplexity = float(np.exp(loss))
+        bits = loss * self.units / math.log(2) / max(self.bytes, 1)
+        return {**scores, "perplexity": perplexity, "bits_per_byte": bits, "tokens": self.tokens}
 
 
 def predict(model: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -18,9 +18,9 @@ from steadyrun.recipes.lm.chat.data import inherited_columns
 from steadyrun.recipes.lm.chat.scoring import scoring as record_scoring
 from steadyrun.recipes.lm.last_word import last_word_loss, last_word_window, read_passages
 from steadyrun.recipes.lm.loading import load
-from steadyrun.recipes.lm.prediction import Batch, Passage, batch_size, pad, predict
-from steadyrun.recipes.lm.score_settings import LONGEST_USUAL_CONTEXT, Score
-from steadyrun.recipes.lm.windows import Opening
+from steadyrun.recipes.lm.prediction import TOKENS_AT_ONCE, Amounts, predict
+from steadyrun.recipes.lm.settings import LONGEST_USUAL_CONTEXT, Score
+from steadyrun.recipes.lm.windows import Batch, Example, Opening, collate, count_targets
 from steadyrun.text.records.source import RecordSource
 from steadyrun.text.source import Source, counted
 from steadyrun.text.token_file import TokenFile
@@ -41,7 +41,7 @@ class ScoringWindows:
     def __len__(self) -> int:
         return 1 + math.ceil(max(0, len(self.tokens) - 1 - self.context) / self.stride)
 
-    def __getitem__(self, index: int) -> Passage:
+    def __getitem__(self, index: int) -> Example:
         start = index * self.stride
         ids = self.tokens.ids[start : start + self.context + 1].astype(np.int64)
         targets = ids[1:].copy()
@@ -50,30 +50,8 @@ class ScoringWindows:
         return self.opening.before(ids[:-1], targets)
 
 
-@dataclass(frozen=True)
-class _Amounts:
-    """How much is predicted. The loss is a mean over `units`: tokens, or passages."""
-
-    units: int
-    tokens: int
-    bytes: int
-
-    def present(self, scores: dict[str, float]) -> dict[str, Any]:
-        if "accuracy" in scores:  # a count, without the rounding of its means
-            scores = scores | {"accuracy": round(scores["accuracy"] * self.units) / self.units}
-        loss = scores["loss"]
-        with np.errstate(over="ignore"):
-            perplexity = float(np.exp(loss))
-        bits = loss * self.units / math.log(2) / max(self.bytes, 1)
-        return {**scores, "perplexity": perplexity, "bits_per_byte": bits, "tokens": self.tokens}
-
-
 def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
-    if settings.last_word and settings.stride:
-        raise BadInput("--last-word gives each passage one window. Leave out --stride.")
     source = Source.find(data, settings)
-    if settings.quantize and settings.base_dtype not in ("auto", "fp32"):
-        raise BadInput("--quantize int8 starts from fp32. Leave out --base-dtype.")
     settings = inherited_columns(target, source.files, settings)
     records = None if settings.last_word else RecordSource.of(source, settings)
     if not records and (settings.generate or settings.names_columns):
@@ -108,7 +86,7 @@ def scoring(target: Target, data: tuple[str, ...], settings: Score) -> Scoring:
 
 def _all_tokens(
     source: Source, tokenizer: Tokenizer, context: int, settings: Score
-) -> tuple[sr.Eval, _Amounts]:
+) -> tuple[sr.Eval, Amounts]:
     stride = settings.stride or context
     if stride > context:
         raise BadInput(f"--stride {stride} would skip tokens. Use the context, {context}, or less.")
@@ -120,13 +98,14 @@ def _all_tokens(
     say(f"{source.describe(tokens)}; windows of {context:,}, {stride:,} apart")
     length = context - len(opening.ids)
     windows = ScoringWindows(tokens, length, min(stride, length), opening)
-    size = batch_size(context)
-    return sr.Eval(windows, _token_loss, count=_targets, collate=pad, batch_size=size), amounts
+    size = max(1, TOKENS_AT_ONCE // context)
+    spec = sr.Eval(windows, _token_loss, count=count_targets, collate=collate, batch_size=size)
+    return spec, amounts
 
 
 def _last_words(
     source: Source, tokenizer: Tokenizer, context: int, settings: Score
-) -> tuple[sr.Eval, _Amounts]:
+) -> tuple[sr.Eval, Amounts]:
     passages = read_passages(source.files, settings)
     made = [last_word_window(where, text, tokenizer, context) for where, text in passages]
     if not made:
@@ -135,14 +114,14 @@ def _last_words(
     # Neighbours of one length need little padding.
     windows = sorted((window for window, _ in made), key=lambda window: -len(window[0]))
     tokens = sum(int((targets != IGNORED).sum()) for _, targets in windows)
-    size = batch_size(len(windows[0][0]))
+    size = max(1, TOKENS_AT_ONCE // len(windows[0][0]))
     return (
-        sr.Eval(windows, last_word_loss, count=_rows, collate=pad, batch_size=size),
-        _Amounts(len(windows), tokens, sum(length for _, length in made)),
+        sr.Eval(windows, last_word_loss, count=_rows, collate=collate, batch_size=size),
+        Amounts(len(windows), tokens, sum(length for _, length in made)),
     )
 
 
-def _measure(file: TokenFile, tokenizer: Tokenizer, opening: Opening) -> _Amounts:
+def _measure(file: TokenFile, tokenizer: Tokenizer, opening: Opening) -> Amounts:
     """The tokens that are predicted, and the bytes of their text. An end of text has none."""
 
     def length(ids: Any) -> int:
@@ -156,16 +135,12 @@ def _measure(file: TokenFile, tokenizer: Tokenizer, opening: Opening) -> _Amount
             tokens += end - first
             # The token before decides the spacing, and may begin the first character.
             size += length(file.ids[first - 1 : end]) - length(file.ids[first - 1 : first])
-    return _Amounts(tokens, tokens, size)
+    return Amounts(tokens, tokens, size)
 
 
 def _token_loss(model: LanguageModel, batch: Batch) -> Tensor:
     nats, _ = predict(model, batch)
     return nats.sum() / (batch[1] != IGNORED).sum().clamp(min=1)
-
-
-def _targets(batch: Batch) -> int:
-    return int((batch[1] != IGNORED).sum())
 
 
 def _rows(batch: Batch) -> int:

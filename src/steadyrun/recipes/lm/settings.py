@@ -1,18 +1,18 @@
-"""The flags of `steadyrun train lm`. Imports no torch."""
+"""The flags of `train lm`, and of `eval`, `predict` and `export` for it. Imports no torch."""
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from steadyrun.base.intervals import check_interval
 from steadyrun.base.settings import Settings, setting
+from steadyrun.errors import BadInput
 from steadyrun.models.generation.sampling import BaseDtype, base_dtype_setting
-from steadyrun.recipes.lm.score_settings import Score
 from steadyrun.text.records.settings import RecordReading
-
-__all__ = ["DEFAULT_MODEL", "Score", "Train", "parse_shares"]
 
 DEFAULT_MODEL = "openai-community/gpt2"
 SCRATCH = "scratch"
+LONGEST_USUAL_CONTEXT = 2048
 
 
 def parse_shares(items: tuple[str, ...]) -> dict[str, float]:
@@ -85,6 +85,42 @@ class Train(RecordReading):
     def adapted_layers(self) -> list[str]:
         names = {name.strip() for item in self.lora_targets for name in item.split(",")}
         return sorted(names - {"", "all-linear"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(RecordReading):
+    context: int | None = setting(
+        None,
+        f"tokens in a window; else the model's positions, for text up to {LONGEST_USUAL_CONTEXT}",
+        least=1,
+    )
+    generate: bool = setting(False, "of records: also generate the answers, for their exact match")
+    tokens: int | None = setting(
+        None, "with --generate: most tokens in an answer; else enough for the wanted one", least=1
+    )
+    stride: int | None = setting(
+        None, "tokens between windows, so that each sees more; else the context", least=1
+    )
+    last_word: bool = setting(False, "score only the last word of each passage, as LAMBADA does")
+    base_dtype: BaseDtype = base_dtype_setting()
+    quantize: Literal["int8"] | None = setting(None, "score the weights that generate would use")
+    trust_remote_code: bool = setting(False, "run the code that comes with the model")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.last_word and self.stride:
+            raise BadInput("--last-word gives each passage one window. Leave out --stride.")
+        if self.quantize and self.base_dtype not in ("auto", "fp32"):
+            raise BadInput("--quantize int8 starts from fp32. Leave out --base-dtype.")
+        if self.tokens and not self.generate:
+            raise BadInput("--tokens goes with --generate. Add it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(RecordReading):
+    tokens: int = setting(256, "most tokens in an answer", least=1)
+    base_dtype: BaseDtype = base_dtype_setting()
+    trust_remote_code: bool = setting(False, "run the code that comes with the model")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """`steadyrun train lm`: text or records and a model, made into a job."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -23,7 +24,7 @@ from steadyrun.recipes.lm.chat.batches import with_noise
 from steadyrun.recipes.lm.chat.data import Data, Preview, fitting_context, with_context
 from steadyrun.recipes.lm.chat.training import RecordTraining
 from steadyrun.recipes.lm.samples import Sampler
-from steadyrun.recipes.lm.settings import Train, parse_shares
+from steadyrun.recipes.lm.settings import SCRATCH, Train, parse_shares
 from steadyrun.recipes.lm.windows import Batch, Mixture, Windows, collate, count_targets
 from steadyrun.text.corpus import VAL, Corpus, Sources
 from steadyrun.text.records.sets import Records
@@ -39,7 +40,10 @@ def prepare(request: Request, settings: Train) -> Job:
     sources = Sources.find(request.data, request.common.val, settings)
     sources.check_shares(given_shares := parse_shares(settings.share))
     data = Data.open(sources, settings, request.assets)
-    loaded, context, records = _model_and_records(request, settings, data)
+    settings, given = _before_weights(request, settings, data)
+    loaded, context = _model(request, settings, given)
+    records, context = _records(settings, data, loaded, context)
+    _check_fit(settings, records)
     model, tokenizer, fraction = loaded.model, loaded.tokenizer, request.common.val_fraction
     corpus = Corpus.load(sources, tokenizer, fraction, records, by_place=data.decisions.is_released)
     carried = released.identity(request.identity, data, corpus, tokenizer, fraction)
@@ -48,9 +52,9 @@ def prepare(request: Request, settings: Train) -> Job:
     recut = (request.chosen.get("epochs") or 2) > 1 if settings.recut is None else settings.recut
     train = _datasets(corpus.train, context, tokenizer, recut=recut)
     held = _datasets(corpus.held, context, tokenizer, recut=False)
-    is_mixed = len(train) > 1 and bool(held) and not sources.val
-    is_mixed = is_mixed and not any(each.is_pairs for each in records.values())
-    values = _defaults(request, settings, model, context, train, [*held.values()] * (1 + is_mixed))
+    is_mixed = len(train) > 1 and bool(held) and not sources.val and not _has_pairs(records)
+    scored = [len(each) for each in held.values()] * (2 if is_mixed else 1)  # alone, and mixed
+    values = _defaults(request, settings, model, context, train, scored)
     values |= {"context": context, "recut": recut}
     if held and VAL not in held and not is_mixed:
         values["best"] = f"{next(iter(held))}/loss:min"
@@ -114,9 +118,8 @@ def _defaults(
     model: LanguageModel,
     context: int,
     train: _Sets,
-    held: list[Windows | Records],
+    scored: list[int],
 ) -> dict[str, Any]:
-    scored = [len(each) for each in held]
     if len(_of_records(train)) == len(train):
         return record_defaults.choose(request, settings, model, _of_records(train), scored)
     sizes = defaults.Sizes.of(model, context, sum(map(len, train.values())), scored)
@@ -155,12 +158,15 @@ def _noun(*sets: object) -> str:
     return nouns.pop() if len(nouns) == 1 else "example"
 
 
-def _model_and_records(
+def _before_weights(
     request: Request, settings: Train, data: Data
-) -> tuple[loading.Loaded, int, dict[Source, Records]]:
-    """Records are read before the weights, so that a bad one is refused at once."""
+) -> tuple[Train, Tokenizer | None]:
+    """The settings that follow from the data, and the tokenizer unless it is the model's own.
+
+    Records are read here for the first time, so that a bad one is refused at once.
+    """
     _check_adapters(settings, request.assets)
-    is_scratch = settings.model == loading.SCRATCH
+    is_scratch = settings.model == SCRATCH
     is_long = (settings.context or 0) > _USUAL_POSITIONS
     preview = Preview(None, {})
     if data.of_records or (is_long and not request.assets):
@@ -169,34 +175,50 @@ def _model_and_records(
     _check_context(settings.context, positions)
     name = data.tokenizer_name()
     given = data.characters() if name == CHAR else loading.load_tokenizer(name) if name else None
+    tokenizer = given or preview.tokenizer
+    if data.of_records and not tokenizer:
+        with contextlib.suppress(BadInput):  # loading the model may find one, or says what is wrong
+            tokenizer = loading.load_tokenizer(settings.model)
+    if not (data.of_records and tokenizer):
+        return settings, given
 
-    if data.of_records and (tokenizer := given or preview.tokenizer):
-        records = data.records(data.layout(tokenizer), positions)
-        if is_scratch and not positions:
-            settings = dataclasses.replace(settings, context=fitting_context(records, None))
-        is_pairs = any(each.is_pairs for each in records.values())
-        if is_pairs and preview.has_dropout and settings.dropout is None:
-            # With dropout the model would differ from its reference before it had learnt anything.
-            settings = dataclasses.replace(settings, dropout=0.0)
-    loaded, context = _model(request, settings, given)
-    records = {}
-    if data.of_records:
-        positions = loaded.model.positions
-        records = data.records(data.layout(loaded.tokenizer), positions)
-        if not settings.context:
-            has_text = len(records) < len(data.sources.all)
-            context = max(fitting_context(records, positions), context if has_text else 0)
-    is_pairs = any(each.is_pairs for each in records.values())
-    if settings.beta and not is_pairs:
+    records = data.records(data.layout(tokenizer), positions)
+    if is_scratch and not positions:
+        settings = dataclasses.replace(settings, context=fitting_context(records, None))
+    if _has_pairs(records) and preview.has_dropout and settings.dropout is None:
+        # With dropout the model would differ from its reference before it had learnt anything.
+        settings = dataclasses.replace(settings, dropout=0.0)
+    return settings, given
+
+
+def _records(
+    settings: Train, data: Data, loaded: loading.Loaded, text_context: int
+) -> tuple[dict[Source, Records], int]:
+    """The records as the model's own tokenizer reads them, and the context of the run."""
+    if not data.of_records:
+        return {}, text_context
+    positions, tokenizer = loaded.model.positions, loaded.tokenizer
+    records = data.records(data.layout(tokenizer), positions)
+    least = text_context if len(records) < len(data.sources.all) else 0
+    context = settings.context or max(fitting_context(records, positions), least)
+    return with_context(records, context, tokenizer), context
+
+
+def _has_pairs(records: Mapping[Source, Records]) -> bool:
+    return any(each.is_pairs for each in records.values())
+
+
+def _check_fit(settings: Train, records: Mapping[Source, Records]) -> None:
+    """Refuse or name the flags that are for another kind of data."""
+    if settings.beta and not _has_pairs(records):
         raise BadInput("--beta is for preference pairs, and the data has none. Leave it out.")
+    if settings.noise and _has_pairs(records):
+        raise BadInput("--noise would part the model from its reference. Leave it out.")
     if settings.chat_template != "auto" and not any(each.template for each in records.values()):
         console.warn(
             "The data holds no chats, so --chat-template is not used. To read two columns as a "
             "chat, name them with --prompt-column and --answer-column."
         )
-    if settings.noise and is_pairs:
-        raise BadInput("--noise would part the model from its reference. Leave it out.")
-    return loaded, context, with_context(records, context, loaded.tokenizer)
 
 
 def _check_adapters(settings: Train, assets: Mapping[str, bytes]) -> None:
@@ -218,7 +240,7 @@ def _model(
 ) -> tuple[loading.Loaded, int]:
     """The model and the length of its windows of text."""
     positions = settings.positions
-    if settings.model == loading.SCRATCH:
+    if settings.model == SCRATCH:
         positions = positions or settings.context
     loaded = loading.for_training(
         settings.model,

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import steadyrun as sr
+from steadyrun.recipes.lm.chat import defaults
 from tests import toy
 from tests.models.saved_models import load_with_transformers
 from tests.support import assert_identical, cli, lines, rows, wait_until
@@ -145,6 +146,23 @@ def test_two_ranks_that_are_killed_end_as_two_left_alone(tmp_path, spawn, data):
     wait_until(lambda: not sr.status(killed).alive)
     spawn(*command, "--run", killed).finish()
     assert_identical(whole, killed)
+
+
+def test_the_default_batch_of_an_ordered_run_is_the_same_on_any_number_of_ranks(
+    tmp_path, monkeypatch
+):
+    choose, batches = defaults.choose, []
+
+    def on_many_ranks(*args):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("WORLD_SIZE", "16")
+            batches.append(choose(*args)["batch_size"])
+        return choose(*args)
+
+    monkeypatch.setattr(defaults, "choose", on_many_ranks)
+    for parallel in ("ordered", "ddp"):
+        sr.train("lm", CHATS, run=tmp_path / parallel, parallel=parallel, steps=0, **SCRATCH)
+    assert batches == [sr.read_settings(tmp_path / "ordered")["batch_size"], 16]
 
 
 def test_a_start_says_its_plan_and_samples_answer_held_out_questions(tmp_path, llama):

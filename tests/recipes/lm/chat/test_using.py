@@ -75,8 +75,10 @@ def test_exact_match_counts_the_answers_that_are_the_wanted_ones(learnt, tmp_pat
     run, _, _ = learnt
     assert [row["val/exact_match"] for row in rows(run) if "val/loss" in row] == [0, 100]
     near = [CHATS[0], chat("Peru?", "Lima"), chat("Peru?", "Lima.."), chat("And back?", "At ten.")]
-    scores = cli("eval", run, save_rows(tmp_path / "b.jsonl", near), "--generate", "--json").json
-    assert scores["exact_match"] == 25
+    words = "eval", run, save_rows(tmp_path / "b.jsonl", near), "--generate", "--json"
+    whole, cut = cli(*words), cli(*words, "--tokens=1")
+    assert whole.json["exact_match"] == 25
+    assert ("had not ended" in whole.err, "had not ended" in cut.err) == (False, True)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -181,12 +183,17 @@ def test_a_merged_export_is_what_peft_makes_of_the_adapter(tmp_path, kind, optio
         sr.train("lm", CHATS, run=run, lora_alpha=1)
 
 
-def test_pairs_are_scored_against_the_model_that_the_run_began_with(tmp_path, llama):
+@pytest.mark.parametrize("options", [{"lora": 2}, {"layers": 1}])
+def test_pairs_are_scored_against_the_model_that_the_run_began_with(tmp_path, llama, options):
     pairs = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(4)]
     data, run = save_rows(tmp_path / "a.jsonl", pairs), tmp_path / "run"
-    result = sr.train(
-        "lm", data, run=run, model=llama, lora=2, steps=5, lr=0.01, val=data, beta=0.5
-    )
-    scores = cli("eval", run, data, "--json").json
-    assert scores["accuracy"] == result.scores["val/accuracy"] == 1
-    assert scores["margin"] == pytest.approx(result.scores["val/margin"], rel=1e-3)
+    base = shutil.copytree(llama, tmp_path / "base")
+    options = {"model": base, "steps": 5, "lr": 0.01, "val": data, "beta": 0.5, **options}
+    result = sr.train("lm", data, run=run, keep=9, **options | QUIET)
+    with_first = cli("eval", run, data, "--json").json
+    (run / "checkpoints" / "step-00000000.json").unlink()
+    if "lora" in options:
+        shutil.rmtree(base)
+    for scores in (with_first, cli("eval", run, data, "--json").json):
+        assert scores["accuracy"] == result.scores["val/accuracy"] == 1
+        assert scores["margin"] == pytest.approx(result.scores["val/margin"], rel=1e-3)

@@ -1,10 +1,12 @@
 """Generated answers to records, and whether they are the wanted ones."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import steadyrun as sr
+from steadyrun.base import console
 from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation.batch import Asked, Greedy
 from steadyrun.models.generation.sampling import Sampling
@@ -61,6 +63,10 @@ class Answerer:
         limit = tokens or len(text.encode(errors="replace")) + _SLACK
         return replace(self.asked(model, prompt, limit), is_settled=is_wrong)
 
+    def was_cut(self, asked: Asked, answer: list[int]) -> bool:
+        """Whether it ran out of tokens while it could still have become the wanted one."""
+        return answer[-1] not in self.stop_ids and not asked.is_settled(answer)
+
 
 @dataclass(frozen=True)
 class Questions:
@@ -111,10 +117,14 @@ def evaluation(
     if answerer is None:
         return sr.Eval(records, loss, count=count, collate=collate, batch_size=batch_size)
 
+    warn_once = functools.cache(console.warn)
+
     def score(model: LanguageModel, batch: Batch) -> dict[str, Any]:
         exchanges = [last_exchange(records, number) for number in batch.numbers.tolist()]
         asked = [answerer.compared(model, *exchange, tokens) for exchange in exchanges]
-        answers = answerer.greedy(model).answers(asked)
+        answers = list(answerer.greedy(model).answers(asked))
+        if any(map(answerer.was_cut, asked, answers)):
+            warn_once("Some answers had not ended. `eval --tokens` sets the limit.")
         means = loss(model, batch)
         return (means if isinstance(means, dict) else {"loss": means}) | {
             "prediction": [without_reasoning(answerer.text(answer)) for answer in answers],

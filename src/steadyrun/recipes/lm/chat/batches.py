@@ -68,11 +68,10 @@ class Collate:
         lengths = [len(each.ids) - 1 for each in sequences]
         if max(lengths) <= self.packing_limit and not self.compiled_up_to:
             passes = [_packed(sequences)]
+        elif self.one_pass or self.compiled_up_to:
+            passes = [self._padded(sequences, range(len(sequences)))]
         else:
-            groups = (
-                [range(len(lengths))] if self.one_pass or self.compiled_up_to else _alike(lengths)
-            )
-            passes = [self._padded(sequences, group) for group in groups]
+            passes = [self._padded(sequences, group) for group in _alike(lengths)]
         trained = sum(int(each.trained[1:].sum()) for each in sequences)
         numbers = torch.tensor([example.number for example in examples])
         return Batch(passes, numbers, len(sequences), trained, sum(lengths) + len(lengths))

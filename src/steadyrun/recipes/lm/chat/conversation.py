@@ -7,17 +7,18 @@ from typing import Any
 
 from steadyrun.base import console
 from steadyrun.errors import BadInput
-from steadyrun.models.causal import LanguageModel
 from steadyrun.models.generation.sampling import Sampling
 from steadyrun.models.generation.stream import Stream
-from steadyrun.text.records.layout import ChatLayout
+from steadyrun.recipes.job import Target
+from steadyrun.recipes.lm.chat.data import target_layout
+from steadyrun.recipes.lm.loading import Loaded
 from steadyrun.text.records.messages import read_message, read_tools
 from steadyrun.text.records.record import Account, Chat, Turn
 
 
 class Assistant:
-    def __init__(self, model: LanguageModel, layout: ChatLayout) -> None:
-        self._model, self._layout = model, layout
+    def __init__(self, target: Target, loaded: Loaded) -> None:
+        self._model, self._layout = loaded.model, target_layout(target, loaded.tokenizer)
         self._warn_once = functools.cache(console.warn)
 
     def answer(
@@ -38,10 +39,6 @@ class Assistant:
             self._warn_once(line)
         tokenizer, stop_ids = self._layout.tokenizer, self._layout.stop_ids
         return Stream(self._model, tokenizer, prompt, sampling, answer_ends=stop_ids)
-
-
-def opening(system: str | None) -> list[dict[str, Any]]:
-    return [] if system is None else [{"role": "system", "content": system}]
 
 
 def _shortened(chat: Chat) -> Chat | None:

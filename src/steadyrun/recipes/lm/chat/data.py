@@ -34,7 +34,7 @@ class Preview:
 
     @classmethod
     def of(cls, name: str, assets: Mapping[str, bytes]) -> Self:
-        files = dict(assets)
+        files, config, tokenizer = dict(assets), None, None
         # What is wrong with a model is explained when it is loaded.
         with contextlib.suppress(BadInput, OSError, ValueError):
             if not files and Target(name).is_run:
@@ -44,8 +44,8 @@ class Preview:
                 paths = (folder / file for file in (*TOKENIZER_FILES, "config.json"))
                 files = {path.name: path.read_bytes() for path in paths if path.is_file()}
             config = json.loads(files.get("config.json", b"{}"))
-            return cls(tokenizer_from_files(files), config if isinstance(config, dict) else {})
-        return cls(None, {})
+            tokenizer = tokenizer_from_files(files)
+        return cls(tokenizer, config if isinstance(config, dict) else {})
 
     @property
     def positions(self) -> int | None:

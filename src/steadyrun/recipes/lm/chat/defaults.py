@@ -30,11 +30,13 @@ def choose(
 ) -> dict[str, Any]:
     """As for windows of the records' mean length, with memory planned for the long ones."""
     costs = np.concatenate([records.costs(model.packing_limit > 0) for records in train])
-    count, processes = len(costs), launcher.place().size
+    # Every rank gets a record, unless the batch must not depend on their number.
+    count = len(costs)
+    fewest = 1 if request.chosen.get("parallel") == "ordered" else launcher.place().size
     usual = max(
         _SMALLEST_BATCH, min(2 ** int(math.log2(count / _ENOUGH_STEPS + 1)), _LARGEST_BATCH)
     )
-    batch = request.chosen.get("batch_size") or max(min(usual, count), processes)
+    batch = request.chosen.get("batch_size") or max(min(usual, count), fewest)
     request = replace(request, chosen={**request.chosen, "batch_size": batch})
 
     def values_for(length: float) -> dict[str, Any]:

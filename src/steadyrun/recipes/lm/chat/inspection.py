@@ -1,7 +1,7 @@
-"""A run's first examples, as tokens. It reads no weights, and imports no torch."""
+"""A run's first examples, as tokens. It reads no weights."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,15 +34,14 @@ class Inspection:
         return {"examples": list(map(_as_json, self.examples)), **counts}
 
 
-def inspect(data: Data, count: int, load_tokenizer: Callable[[str], Tokenizer]) -> Inspection:
-    """`load_tokenizer` is the slow way, for a tokenizer that has to be converted."""
+def inspect(data: Data, count: int) -> Inspection:
     settings, name = data.settings, data.tokenizer_name()
     preview = Preview.of(settings.model, data.assets)
     if name == CHAR:
         tokenizer = data.characters()
     else:
         found = Preview.of(name, {}) if name else preview
-        tokenizer = found.tokenizer or load_tokenizer(name or settings.model)
+        tokenizer = found.tokenizer or _converted_tokenizer(name or settings.model)
     positions = settings.positions or (None if settings.model == SCRATCH else preview.positions)
 
     records = dict[Source, Records]()
@@ -66,11 +65,20 @@ def inspect(data: Data, count: int, load_tokenizer: Callable[[str], Tokenizer]) 
     return Inspection(tokenizer, examples, total, sum(each.too_long for each in trained), [*unused])
 
 
+def _converted_tokenizer(name: str) -> Tokenizer:
+    """The slow way, which imports torch."""
+    from steadyrun.recipes.lm.loading import load_tokenizer
+
+    return load_tokenizer(name)
+
+
 def _records(records: Records) -> Iterator[Shown]:
     for index in range(len(records)):
-        sequences = records[index].sequences
-        names = ["chosen", "rejected"] if records.is_pairs else ["earlier"] * (len(sequences) - 1)
-        yield list(zip([*names, ""], sequences, strict=False))
+        *others, last = records[index].sequences
+        if records.is_pairs:
+            yield [("chosen", others[0]), ("rejected", last)]
+        else:
+            yield [*(("earlier", sequence) for sequence in others), ("", last)]
 
 
 def _documents(file: TokenFile, length: int) -> Iterator[Shown]:

@@ -11,7 +11,6 @@ from steadyrun.models.generation.stream import Stream, stream
 from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm import engine
 from steadyrun.recipes.lm.chat.conversation import Assistant
-from steadyrun.recipes.lm.chat.data import target_layout
 
 
 class Model:
@@ -46,8 +45,7 @@ class Model:
 
     @functools.cached_property
     def _assistant(self) -> Assistant:
-        layout = target_layout(Target(self._name), self._loaded.tokenizer)
-        return Assistant(self._loaded.model, layout)
+        return Assistant(Target(self._name), self._loaded)
 
     def _sampling(self, settings: Mapping[str, Any]) -> Sampling:
         return pick(Sampling, self._usual | parse(declarations(Sampling), settings))

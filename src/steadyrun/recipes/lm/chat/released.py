@@ -40,7 +40,8 @@ def identity(
     before: Mapping[str, Any], data: Data, corpus: Corpus, tokenizer: Tokenizer, fraction: Any
 ) -> dict[str, Any]:
     """Entries that replace the data's fingerprints by the recorded ones, and add today's."""
-    changes = [_RECORDS] * bool(data.of_records) + [_START] * bool(tokenizer.start_ids)
+    applies = {_RECORDS: data.of_records, _START: tokenizer.start_ids}
+    changes = [change for change in applies if applies[change]]
     if not (data.decisions.is_released and changes):
         return {}
     sources, message = data.sources, "; ".join(changes)
@@ -131,7 +132,8 @@ def _as_records(records: RecordTable) -> Iterator[Document]:
 def _parts(record: Chat | Completion) -> Iterator[Part]:
     if isinstance(record, Completion):
         if record.answer.strip():
-            yield from [Part(record.prompt, trained=False)] * bool(record.prompt)
+            if record.prompt:
+                yield Part(record.prompt, trained=False)
             yield Part(record.answer)
         return
     prompt = ""

@@ -1,11 +1,9 @@
 """`eval` and `predict` on records."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 import steadyrun as sr
@@ -19,7 +17,8 @@ from steadyrun.recipes.lm.chat import answers, batches
 from steadyrun.recipes.lm.chat.answers import Answerer
 from steadyrun.recipes.lm.chat.data import inherited_columns, target_decisions, target_layout
 from steadyrun.recipes.lm.chat.preference import DEFAULT_BETA, Reference
-from steadyrun.recipes.lm.score_settings import Predict, Score
+from steadyrun.recipes.lm.prediction import TOKENS_AT_ONCE, Amounts
+from steadyrun.recipes.lm.settings import Predict, Score
 from steadyrun.text.records import encoding
 from steadyrun.text.records.layout import ChatLayout, reasoning_in, without_reasoning
 from steadyrun.text.records.reading import RecordTable
@@ -27,8 +26,6 @@ from steadyrun.text.records.record import Account, Chat, Completion, Record, Tur
 from steadyrun.text.records.sets import Records
 from steadyrun.text.records.source import RecordSource
 from steadyrun.text.source import Source, counted
-
-_TOKENS_AT_ONCE = 2048
 
 
 def scoring(
@@ -46,7 +43,7 @@ def scoring(
     options: dict[str, Any] = {
         "answerer": Answerer(layout, bool(records.template)) if settings.generate else None,
         "tokens": settings.tokens,
-        "batch_size": records.fitting(_TOKENS_AT_ONCE),
+        "batch_size": records.fitting(TOKENS_AT_ONCE),
     }
     if records.is_pairs:
         loss = _pair_loss(target, model, records, collate, settings)
@@ -62,14 +59,8 @@ def scoring(
             text = [token for token in ids[trained].tolist() if token not in layout.stop_ids]
             size += len(tokenizer.decode(text).encode())
 
-    def present(scores: dict[str, float]) -> dict[str, Any]:
-        with np.errstate(over="ignore"):
-            perplexity = float(np.exp(scores["loss"]))
-        bits = scores["loss"] * tokens / math.log(2) / max(size, 1)
-        amounts = {"tokens": tokens, "records": len(records)}
-        return {**scores, "perplexity": perplexity, "bits_per_byte": bits, **amounts}
-
-    return Scoring(model, answers.evaluation(records, collate, **options), present)
+    amounts, spec = Amounts(tokens, tokens, size), answers.evaluation(records, collate, **options)
+    return Scoring(model, spec, lambda scores: amounts.present(scores) | {"records": len(records)})
 
 
 def predict(
@@ -148,22 +139,23 @@ def _pair_loss(
     target: Target, model: LanguageModel, pairs: Records, collate: batches.Collate, settings: Score
 ) -> Any:
     """Against the model that the run started from. Any other model is its own reference."""
-    reference, beta = Reference([pairs], collate), DEFAULT_BETA
+    reference = Reference([pairs], collate)
     if not target.is_run:
         console.warn(f"{target.name} is not a run, so it is its own reference, and has no margin.")
         reference.take(model)
-        return reference.loss(pairs, beta)
+        return reference.loss(pairs, DEFAULT_BETA)
     recorded = sr.read_settings(target.name)
-    origin = loading.Origin.read(sr.read_assets(target.name))
     try:
-        first = _load(Target(target.name, step=0), settings)
+        with console.quiet(True):
+            first = _load(Target(target.name, step=0), settings).model
     except BadInput:  # that checkpoint is no longer kept
-        if origin.source == loading.SCRATCH or "init_from" in recorded:
+        if "init_from" in recorded or not (
+            base := loading.starting_model(target.name, settings.trust_remote_code)
+        ):
             raise BadInput(
                 f"{target.name} no longer has its first weights, which are the reference. "
                 "Score these pairs during training, with --val."
             ) from None
-        held: Any = origin.base_dtype
-        first = _load(Target(origin.source), dataclasses.replace(settings, base_dtype=held))
-    reference.take(first.model)
-    return reference.loss(pairs, recorded.get("beta", beta))
+        first = base
+    reference.take(first)
+    return reference.loss(pairs, recorded.get("beta", DEFAULT_BETA))

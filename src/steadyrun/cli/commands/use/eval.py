@@ -5,7 +5,8 @@ from typing import Any
 
 import steadyrun as sr
 from steadyrun.base import files
-from steadyrun.cli import flags, recognise
+from steadyrun.cli import flags
+from steadyrun.cli.commands.use import recognise
 from steadyrun.cli.process import keep_freed_memory
 from steadyrun.errors import BadInput
 from steadyrun.recipes.job import Scoring, Target
@@ -28,12 +29,12 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 def execute(args: argparse.Namespace) -> None:
     target, machine = flags.target(args), args.machine
-    machine.apply()
-    keep_freed_memory()
     if args.each and not args.follow:
         raise BadInput("--each goes with --follow.")
     if args.follow and getattr(args.settings, "quantize", None):
         raise BadInput("A quantised model cannot take new checkpoints. Leave out --quantize.")
+    machine.apply()
+    keep_freed_memory()
     if args.follow:
         target = _await_checkpoint(target)
     scoring: Scoring = args.recipe.scoring(target, scored(args.data), args.settings)

@@ -7,11 +7,11 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from steadyrun.base import console, files
-from steadyrun.cli import flags, recognise
+from steadyrun.cli import flags
+from steadyrun.cli.commands.use import recognise
 from steadyrun.errors import BadInput
 from steadyrun.recipes.sets import scored
 
@@ -32,12 +32,12 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def execute(args: argparse.Namespace) -> None:
-    from steadyrun.runtime.devices import autocast, pick_device, pick_precision
-
-    out = Path(args.out) if args.out else None
+    out = files.expanded(args.out) if args.out else None
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise BadInput(f"Cannot write {out}. Name a new file, in a folder that exists.")
     args.machine.apply()
+    from steadyrun.runtime.devices import autocast, pick_device, pick_precision
+
     device = pick_device(args.machine.device)
     form = args.format or (out.suffix.lower()[1:] if out else "jsonl")
     with autocast(pick_precision(args.machine.precision, device), device):
@@ -71,9 +71,8 @@ def table(records: Iterable[dict[str, Any]], separator: str) -> Iterator[str]:
 def _line(cells: Iterable[Any], separator: str) -> str:
     safe = [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in cells]
     # Quoted, since a spreadsheet may cut at another separator and find a formula behind it.
-    csv.writer(line := io.StringIO(), delimiter=separator, quoting=csv.QUOTE_NONNUMERIC).writerow(
-        safe
-    )
+    line = io.StringIO()
+    csv.writer(line, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC).writerow(safe)
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 

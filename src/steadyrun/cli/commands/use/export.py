@@ -3,7 +3,8 @@
 import argparse
 
 from steadyrun.base import console, files
-from steadyrun.cli import flags, recognise
+from steadyrun.cli import flags
+from steadyrun.cli.commands.use import recognise
 from steadyrun.recipes.launch import api
 
 

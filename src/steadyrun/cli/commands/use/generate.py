@@ -11,15 +11,16 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadyrun.base import console
 from steadyrun.cli import flags
+from steadyrun.cli.commands.use import writing
 from steadyrun.errors import BadInput
 from steadyrun.models.generation.prompt import read_end
-from steadyrun.models.generation.sampling import Engine, Sampling
+from steadyrun.models.generation.sampling import Sampling
 
 if TYPE_CHECKING:
     from steadyrun.models.generation.stream import Stream
@@ -35,18 +36,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--interactive", action="store_true", help="continue each line typed")
     parser.add_argument("--chat", action="store_true", help="answer the prompt as a user's turn")
     parser.add_argument("--system", metavar="TEXT", help="with --chat: the system prompt")
-    flags.add_json(parser)
-    flags.add_settings(parser, Sampling, "sampling")
-    flags.add_settings(parser, Engine, "machine", without=("weights", "step"))
-    flags.add_settings(parser, flags.Machine, without=("device", "precision"))
+    writing.add_flags(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    sampling, engine = Sampling(**flags.given(args, Sampling)), Engine(**flags.given(args, Engine))
-    machine = flags.Machine(**flags.given(args, flags.Machine))
+    sampling = flags.chosen(args, Sampling)
     _check(args, sampling)
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
+    writing.accept_any_input()
     prompt = args.prompt
     if (piped := _read_once(sampling.prompt_file)) is not None:
         prompt, sampling = piped, dataclasses.replace(sampling, prompt_file=None)
@@ -56,11 +52,8 @@ def execute(args: argparse.Namespace) -> int:
             prompt = read_end(sampling.prompt_file, sys.maxsize)
             sampling = dataclasses.replace(sampling, prompt_file=None)
 
-    from steadyrun.recipes.lm.engine import load
-
-    machine.apply()
-    run = Path(args.target) if flags.target(args).is_run else None
-    loaded = load(args.target, engine)
+    loaded, target = writing.load(args), flags.target(args)
+    run = Path(target.name) if target.is_run else None
     start = _starter(args, loaded, sampling)
     session = _Session(loaded, start, run, sampling, as_json=args.json, is_chat=args.chat)
     with contextlib.ExitStack() as stack:
@@ -77,14 +70,13 @@ def _starter(
 ) -> Callable[[str], Stream]:
     """The function from a prompt to its stream."""
     from steadyrun.models.generation.stream import stream
-    from steadyrun.recipes.lm.chat.conversation import Assistant, opening
-    from steadyrun.recipes.lm.chat.data import target_layout
+    from steadyrun.recipes.lm.chat.conversation import Assistant
 
     if not args.chat:
         return lambda prompt: stream(loaded.model, loaded.tokenizer, prompt, sampling)
-    assistant = Assistant(loaded.model, target_layout(flags.target(args), loaded.tokenizer))
+    assistant = Assistant(flags.target(args), loaded)
     return lambda prompt: assistant.answer(
-        [*opening(args.system), {"role": "user", "content": prompt}], sampling
+        [*writing.opening(args.system), {"role": "user", "content": prompt}], sampling
     )
 
 
@@ -136,7 +128,7 @@ class _Session:
 
     def converse(self) -> int:
         """Ctrl-C cuts an answer short; at the prompt it ends the loop, as does the end of input."""
-        for prompt in typed_lines():
+        for prompt in writing.typed_lines():
             if (status := self.answer(prompt, obeying=False)) not in (0, 130):
                 return status
         return 0
@@ -197,19 +189,6 @@ def _report_copying(run: Path, tokenizer: Tokenizer, text: str) -> dict[str, Any
     length = counted(copied.tokens, "token")
     console.say(f"Longest span copied from the training text: {length}, {shown!r}")
     return {"tokens": copied.tokens, "text": copied.text}
-
-
-def typed_lines() -> Iterator[str]:
-    if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # gives `input` editing and a history
-
-        console.say("Type a prompt. Ctrl-C cuts an answer short, and Ctrl-D ends.")
-        with contextlib.suppress(EOFError):
-            while True:
-                yield input("> ")
-    else:
-        yield from (line.rstrip("\r\n") for line in sys.stdin or ())
 
 
 def _obey_lines(stream: Stream) -> None:

@@ -32,8 +32,8 @@ def parse(parser: argparse.ArgumentParser, words: list[str], command: str) -> ar
         names = ", ".join(recipe.name for recipe in _serving(command))
         raise BadInput(f"{args.target} is no model for {names}.")
     refuse_stray(args, added, own, f"a {args.recipe.name} model")
-    args.settings = own(**flags.given(args, own))
-    args.machine = flags.Machine(**flags.given(args, flags.Machine))
+    args.settings = flags.chosen(args, own)
+    args.machine = flags.chosen(args, flags.Machine)
     return args
 
 
