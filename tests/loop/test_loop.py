@@ -113,6 +113,24 @@ def test_leaving_the_outermost_loop_finishes_the_run(tmp_path, wrap, leave):
         assert (w, loop.step, sr.status(tmp_path).state) == (5, 5, "finished")
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_an_error_in_an_inner_loops_data_does_not_finish_the_run(tmp_path, wrapped):
+    loop, batches = sr.Loop(tmp_path, state={}), (1 / n for n in (2, 1, 0))
+    with pytest.raises(ZeroDivisionError):
+        for _ in loop.over(range(2)):
+            for _ in loop.over(batches) if wrapped else batches:
+                pass
+    assert sr.status(tmp_path).state == "failed"
+
+
+@pytest.mark.parametrize("wrap", [iter, lambda items: tqdm(items, disable=True)])
+def test_a_loop_that_islice_ends_is_finished(tmp_path, wrap):
+    loop = sr.Loop(tmp_path, state={})
+    for _ in itertools.islice(wrap(loop.over(itertools.count())), 3):
+        pass
+    assert (loop.step, sr.status(tmp_path).state) == (3, "finished")
+
+
 def test_an_error_that_the_script_catches_between_loops_costs_only_its_step(tmp_path):
     loop = sr.Loop(tmp_path, state={})
     for _ in loop.over(range(2)):

@@ -7,15 +7,15 @@ import linecache
 import re
 import sys
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 
 Site = tuple[tuple[str, int], ...]  # the file and line of each frame, innermost first
+Askers = list[tuple[CodeType, int]]  # the code and instruction of each frame
 
 _PACKAGE = __name__.rpartition(".")[0]
 _SUSPENDED = ("YIELD_VALUE", "RESUME")
-# `break` and `return` drop a loop's iterator with the first two, which cannot raise. With the
-# others, a wrapper such as islice has ended the loop.
-_LEAVING = ("POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR")
+# `break`, `return` and the end of a loop drop its iterator with these, which cannot raise.
+_LEAVING = ("POP_TOP", "POP_ITER", "END_FOR")
 _COUNTER = re.compile(r"(?<![.\w])(enumerate|zip|islice)(?=\()")
 
 
@@ -30,13 +30,23 @@ def site() -> Site:
     return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in _outside())
 
 
-def left_on_purpose() -> bool:
+def askers() -> Askers:
+    """Who is asking for an item now."""
+    return [(frame.f_code, frame.f_lasti) for frame in _outside()]
+
+
+def left_on_purpose(asked_by: Askers) -> bool:
     """While an iterator is being closed: whether by `break` or `return`, and not by an exception.
 
     Python tells the iterator nothing, but the instruction that is being carried out does.
     """
-    running = (name for name in map(_instruction, _outside()) if name not in _SUSPENDED)
-    return next(running, None) in _LEAVING
+    for frame in _outside():
+        if (name := _instruction(frame)) == "FOR_ITER":
+            # At the loop's own, a wrapper such as islice has ended it. Another's has raised.
+            return (frame.f_code, frame.f_lasti) in asked_by
+        if name not in _SUSPENDED:
+            return name in _LEAVING
+    return False
 
 
 def counter_around(frame: FrameType) -> str | None:

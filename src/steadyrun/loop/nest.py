@@ -37,7 +37,7 @@ class Nest:
 
     def turns(self, iterable: Any, start: int | None) -> Iterator[Any]:
         """The items of `iterable`, numbered from `start` unless that is None."""
-        driver = self._driver
+        driver, askers = self._driver, frames.askers()
         depth, level, cleanup = len(driver.place.levels), None, contextlib.ExitStack()
         try:
             level = self._enter_outermost(iterable) if depth == 1 else self._enter(iterable)
@@ -69,7 +69,7 @@ class Nest:
             self._exhausted(level)
         except GeneratorExit:
             if level in driver.place.levels and driver.is_open:
-                self._closed(level, depth)
+                self._closed(level, depth, askers)
         except BaseException as error:
             self._leave_by(error, depth)
             raise
@@ -252,9 +252,9 @@ class Nest:
             driver.save_soon()
         self._leave(level, "exhausted")
 
-    def _closed(self, level: Level, depth: int) -> None:
+    def _closed(self, level: Level, depth: int, askers: frames.Askers) -> None:
         """The script has left the `for` statement."""
-        if not frames.left_on_purpose():
+        if not frames.left_on_purpose(askers):
             file, line = frames.site()[0]
             unseen = Error(f"An exception left the loop, at line {line} of {file}.")
             self._leave_by(self._held or self._error or unseen, depth)
