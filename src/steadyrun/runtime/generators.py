@@ -22,7 +22,7 @@ def is_generator(thing: object) -> bool:
 
 def state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
-        return generator.getstate()
+        return _as_array(generator.getstate())
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     if isinstance(generator, torch.Generator):
@@ -32,7 +32,7 @@ def state_of(generator: Any) -> Any:
 
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
-        generator.setstate(state)
+        generator.setstate(_as_tuple(state))
     elif isinstance(generator, np.random.RandomState | torch.Generator):
         generator.set_state(state)
     else:
@@ -41,7 +41,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 def global_states(device: torch.device) -> dict[str, Any]:
     states = {
-        "python": random.getstate(),
+        "python": _as_array(random.getstate()),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
     }
@@ -54,10 +54,21 @@ def global_states(device: torch.device) -> dict[str, Any]:
 
 def set_global_states(states: Mapping[str, Any]) -> None:
     """The states of devices that this machine lacks are passed over."""
-    random.setstate(states["python"])
+    random.setstate(_as_tuple(states["python"]))
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
     if "cuda" in states:
         torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
     if "mps" in states and torch.backends.mps.is_available():
         torch.mps.set_rng_state(states["mps"])
+
+
+def _as_array(state: Any) -> Any:
+    """Python's 625 words would each be a number in a checkpoint's manifest."""
+    version, words, gaussian = state
+    return version, np.array(words, np.uint32), gaussian
+
+
+def _as_tuple(state: Any) -> Any:
+    version, words, gaussian = state
+    return version, tuple(words.tolist()), gaussian
