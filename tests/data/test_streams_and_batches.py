@@ -152,6 +152,10 @@ class Made:
         return iter(BATCHES)
 
 
+def swapped():
+    return ((y.numpy(), x) for x, y in BATCHES * 2)
+
+
 class Remembering:
     next = 0
 
@@ -180,6 +184,9 @@ READY_MADE = {
     "generator": lambda: (batch[:2] for _ in range(2) for batch in DataLoader(DATA, 4)),
     "loader subclass": lambda: Trimming(DATA, 4),
     "said so": lambda: DataLoader(Made(), batch_size=None),
+    "converted": lambda: DataLoader(
+        swapped(), batch_size=None, collate_fn=lambda pair: (pair[1], torch.tensor(pair[0]))
+    ),
 }
 
 

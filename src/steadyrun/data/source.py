@@ -153,10 +153,10 @@ def _open_loader(loader: torch_data.DataLoader[Any], reading: LoadOptions) -> So
     sampler: Any = loader.sampler
     given = reading
 
-    def as_it_is(data: Any = loader) -> Stream:
+    def as_it_is(data: Any = loader, convert: Collate | None = None) -> Stream:
         if given.collate and not given.whole:
             console.warn(f"The loader of {given.name!r} makes its own batches; collate= is unused.")
-        return _open_stream(data, given, batched=True)
+        return _open_stream(data, replace(given, collate=convert), batched=True)
 
     reading = replace(reading, collate=reading.collate or own_collate(loader))
     if reading.workers is None:
@@ -166,7 +166,7 @@ def _open_loader(loader: torch_data.DataLoader[Any], reading: LoadOptions) -> So
     if loader.batch_size is None:
         # torch can read only the two kinds of dataset; a plain iterable of batches is read here.
         is_dataset = hasattr(dataset, "__getitem__")
-        return as_it_is(loader if is_dataset else dataset)
+        return as_it_is() if is_dataset else as_it_is(dataset, loader.collate_fn)
     if not _is_indexed(dataset, reading.name):
         if hasattr(loader, "state_dict"):
             return as_it_is()

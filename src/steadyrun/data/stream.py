@@ -19,7 +19,7 @@ _END = object()
 
 class Stream:
     """`batched` says whether each item is a whole batch, or tells so from the first one and
-    its iterator.
+    its iterator. A whole batch goes to `collate` alone, as in a DataLoader.
 
     With `set_epoch`, whatever in the data has that method is told of each pass.
     """
@@ -86,10 +86,10 @@ class Stream:
 
     def load(self, span: range) -> Any:
         items = self._items[span.start - self._span.start : span.stop - self._span.start]
-        if self.batched:
+        if self.batched and not self._collate:
             return items[0]
         seed_generators(key(self._seed, self._name, "collate", span.start))
-        return (self._collate or batches.stack)(items)
+        return (self._collate or batches.stack)(items[0] if self.batched else items)
 
     def fetch(self, request: Request) -> list[Any]:
         return [self.load(request.micro(number)) for number in request.mine]
