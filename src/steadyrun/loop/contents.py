@@ -1,6 +1,5 @@
 """All that a script has named, and how that goes into a checkpoint and comes back."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +16,7 @@ from steadyrun.proof.unsaved import hook_roots
 from steadyrun.runtime import generators
 from steadyrun.runtime.torch_private import local
 from steadyrun.session.stateful import Holder, pack, stateful, unpack
-from steadyrun.step.module import frozen_names, has_state
+from steadyrun.step.module import fit_buffers, flags_of, has_state, non_finite, set_flags
 from steadyrun.step.optimizers import parameters_of
 
 Mark = dict[str, Any]
@@ -85,13 +84,7 @@ class Contents:
         return [*self.named.values(), *self.optimizers.values(), *hooks, self.variables]
 
     def non_finite(self) -> set[int]:
-        tensors = [tensor.detach() for tensor in self.trained().values()]
-        return {
-            number
-            for number, tensor in enumerate(tensors)
-            if tensor.is_floating_point() and not math.isfinite(tensor.sum(dtype=torch.float32))
-            if not tensor.isfinite().all()
-        }
+        return non_finite(t for t in self.trained().values() if t.is_floating_point())
 
     def mark(self) -> Mark:
         """What the lines between two loops need to do again what they did. It is cheap to take."""
@@ -114,12 +107,7 @@ class Contents:
         for name, module in self.modules.items():
             prefix, own = f"{name}." if len(self.modules) > 1 else "", module.state_dict()
             weights |= {prefix + key: value for key, value in own.items()}
-            modules[name] = {
-                "prefix": prefix,
-                "keys": list(own),
-                "frozen": frozen_names(module),
-                "eval_mode": [key for key, part in module.named_modules() if not part.training],
-            }
+            modules[name] = {"prefix": prefix, "keys": list(own), **flags_of(module)}
         return {
             "model": weights,
             "optimizer": {name: o.state_dict() for name, o in self.optimizers.items()},
@@ -136,7 +124,7 @@ class Contents:
         self._compare({*script["modules"], *saved["optimizer"], *saved["state"]}, script["initial"])
         try:
             for name in self.modules.keys() & script["modules"].keys():
-                _load_module(self.modules[name], saved["model"], **script["modules"][name])
+                _load_module(self.modules[name], saved["model"], script["modules"][name])
             known = {k: v for k, v in self.optimizers.items() if k in saved["optimizer"]}
             optimizers.restore(known, saved["optimizer"])
         except (RuntimeError, ValueError) as error:
@@ -201,22 +189,10 @@ def load_state(thing: Any, saved: Any) -> None:
     thing.load_state_dict(saved if isinstance(thing, Holder) else unpack(saved, thing.state_dict()))
 
 
-def _load_module(
-    module: nn.Module,
-    weights: Mapping[str, Any],
-    prefix: str,
-    keys: list[str],
-    frozen: list[str],
-    eval_mode: list[str],
-) -> None:
+def _load_module(module: nn.Module, weights: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     state = module.state_dict()  # it carries the versions of the layers, which their loaders read
     state.clear()
-    state.update({key: weights[prefix + key] for key in keys})
-    for key, buffer in module.named_buffers():
-        if key in state and state[key].shape != buffer.shape:  # such as a quantiser's ranges
-            buffer.data = state[key].to(buffer.device, copy=True)
+    state.update({key: weights[saved["prefix"] + key] for key in saved["keys"]})
+    fit_buffers(module, state)
     module.load_state_dict(state)
-    for key, parameter in module.named_parameters():
-        parameter.requires_grad_(key not in frozen)
-    for key, part in module.named_modules():
-        part.training = key not in eval_mode
+    set_flags(module, saved)

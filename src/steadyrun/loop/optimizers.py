@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
-from steadyrun.step.optimizers import parameters_of
+from steadyrun.step.optimizers import load_exactly
 
 
 def find(named: Mapping[str, Any]) -> dict[str, Optimizer]:
@@ -33,8 +32,7 @@ def restore(optimizers: Mapping[str, Optimizer], saved: Mapping[str, Any]) -> No
         name: (o.param_groups, list(o.param_groups), o.state) for name, o in optimizers.items()
     }
     for name, optimizer in optimizers.items():
-        optimizer.load_state_dict(saved[name])
-        _undo_casts(optimizer, saved[name])
+        load_exactly(optimizer, saved[name])
     for name, optimizer in optimizers.items():
         listed, groups, state = before[name]
         pairs: Any = zip([state, *groups], [optimizer.state, *optimizer.param_groups], strict=True)
@@ -46,13 +44,3 @@ def restore(optimizers: Mapping[str, Optimizer], saved: Mapping[str, Any]) -> No
             optimizer.param_groups = listed
         if optimizer.state is not state:
             optimizer.state = state
-
-
-def _undo_casts(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-    """torch casts every tensor to its parameter's type, which loses bits."""
-    parameters = dict(enumerate(parameters_of(optimizer)))
-    for index, entries in saved.get("state", {}).items():
-        loaded = optimizer.state.get(parameters.get(index), {})  # type: ignore[arg-type]
-        for key in loaded.keys() & entries.keys() if index in parameters else ():
-            if isinstance(loaded[key], torch.Tensor) and isinstance(entries[key], torch.Tensor):
-                loaded[key] = entries[key].to(loaded[key].device)

@@ -16,6 +16,8 @@ Values = dict[str, Any]  # numbers, and tensors that are still on their device
 
 def take(values: Mapping[str, Any], into: Values) -> bool:
     """Copy `values` without waiting for a device. False if one is seen not to be finite."""
+    if "step" in values:
+        raise BadInput("The loop logs 'step' itself. Log yours under another name.")
     total = 0.0
     try:
         for name, value in values.items():
@@ -28,9 +30,11 @@ def take(values: Mapping[str, Any], into: Values) -> bool:
             total += number
     except (TypeError, ValueError, RuntimeError):
         raise BadInput(f"Expected a single number to log as {name}, not {value!r}.") from None
-    if "step" in values:
-        raise BadInput("The loop logs 'step' itself. Log yours under another name.")
     return math.isfinite(total)
+
+
+def _numbers(values: Values) -> dict[str, float]:
+    return {str(name): float(value) for name, value in values.items()}
 
 
 class Rows:
@@ -59,7 +63,7 @@ class Rows:
             self._want()  # only now is it known that the first step logged something rare
         steps, progress.step = step - progress.step, step
         progress.epochs_before = progress.epochs
-        numbers, now = self._numbers(values), time.perf_counter()
+        numbers, now = _numbers(values), time.perf_counter()
         row = {"step": step, **({} if lr is None else {"lr": lr}), **numbers}
         session.logger.record(row, now - self._since, steps=steps)
         self._since = now
@@ -79,16 +83,13 @@ class Rows:
 
     def add(self, values: Values) -> None:
         """Put what was logged outside a step into the row of the last one."""
-        numbers = self._numbers(values)
+        numbers = _numbers(values)
         self._session.logger.add(numbers, reserved=())
         self._report(numbers)
 
     def _want(self) -> None:
         if self._session.state.config.log_every != "never":
             self._session.logger.add({})
-
-    def _numbers(self, values: Values) -> dict[str, float]:
-        return {str(name): float(value) for name, value in values.items()}
 
     def _report(self, numbers: Mapping[str, float]) -> None:
         """Once for each spell of values that are not finite."""

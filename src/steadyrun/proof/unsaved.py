@@ -88,8 +88,7 @@ class Unsaved:
             return
         self._found += names
         trial.note("unsaved", step, names=names)
-        listed = ", ".join(names[:_SHOWN])
-        listed += f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+        listed = console.listed(names, _SHOWN)
         console.warn(
             f"Changed by step {step} and not saved, so a resume would differ: {listed}. "
             f"{self._remedy} If it has no effect on training, give "

@@ -77,7 +77,8 @@ def naming_changed_files(previous: Entry | None, now: Stamps) -> Iterator[None]:
         if not was and not is_about_data:
             raise
         if not was:
-            raise BadInput(f"{refusal} Its data is read from {_listed(list(now))}.") from None
+            named = console.listed(list(now), _MOST_NAMED)
+            raise BadInput(f"{refusal} Its data is read from {named}.") from None
         paths = sorted({*was, *now})
         # A copy has a new date, so the date counts only where no size has changed.
         changed = [p for p in paths if was.get(p, [None])[0] != now.get(p, [None])[0]]
@@ -85,7 +86,8 @@ def naming_changed_files(previous: Entry | None, now: Stamps) -> Iterator[None]:
             changed = [path for path in paths if was[path] != now[path]]
         if not changed:
             raise
-        raise BadInput(f"{refusal} Changed since the last start: {_listed(changed)}.") from None
+        named = console.listed(changed, _MOST_NAMED)
+        raise BadInput(f"{refusal} Changed since the last start: {named}.") from None
 
 
 def warn_of_unused_seed(setup: Setup) -> None:
@@ -125,8 +127,3 @@ def _stamps(spelled: str) -> Stamps:
         return stamps
     size = sum(size for size, _ in stamps.values())
     return {console.printable(spelled): [size, files.checksum(ascii(stamps).encode())[:12]]}
-
-
-def _listed(paths: list[str]) -> str:
-    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
-    return ", ".join(paths[:_MOST_NAMED]) + more

@@ -12,6 +12,7 @@ import torch
 
 from steadyrun.errors import BadInput
 from steadyrun.runtime import generators
+from steadyrun.step.module import has_state
 
 _KIND = "steadyrun:kind"  # marks a dict that stands for another type
 _PLACES = (torch.Tensor, np.ndarray, list, dict, set, deque)
@@ -19,7 +20,7 @@ _PLACES = (torch.Tensor, np.ndarray, list, dict, set, deque)
 
 def stateful(name: str, thing: Any) -> Any:
     """`thing` itself if it has `state_dict` and `load_state_dict`, or a holder that has them."""
-    if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
+    if has_state(thing):
         return thing
     if isinstance(thing, _PLACES) or generators.is_generator(thing):
         return Holder(name, thing)

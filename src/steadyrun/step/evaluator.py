@@ -147,7 +147,7 @@ class Evaluator:
         parallel: Parallel,
         precision: str,
         batch_size: int = DEFAULT_BATCH_SIZE,
-        cut_short: Callable[[], bool] = bool,
+        cut_short: Callable[[], bool] = lambda: False,
     ) -> Scored | None:
         """None if `cut_short` came true on any rank. The model must be in eval mode."""
         world, parts = parallel.world, []

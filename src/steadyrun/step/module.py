@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -102,10 +102,7 @@ class TrainModule:
 
     def non_finite(self) -> set[int]:
         """The numbers of the trained parameters that hold a NaN or an infinity."""
-        parts = [local(parameter).detach() for parameter in self.optimizers.parameters]
-        sums = torch.stack([part.sum(dtype=torch.float32) for part in parts]).tolist()
-        doubtful = (number for number, total in enumerate(sums) if not math.isfinite(total))
-        return {number for number in doubtful if not parts[number].isfinite().all()}
+        return non_finite(self.optimizers.parameters)
 
     def weight_norm(self) -> float:
         """Of the trained parameters, summed over the ranks. Every rank must call it."""
@@ -144,10 +141,7 @@ class TrainModule:
         if whole:
             extras = {name: extra.state_dict() for name, extra in self._extras().items()}
             state["state"] = tree.split(extras, "state", tensors)
-            state["loop"] = {  # a hook may have changed these
-                "frozen": frozen_names(model),
-                "eval_mode": [name for name, part in model.named_modules() if not part.training],
-            }
+            state["loop"] = flags_of(model)  # a hook may have changed these
         return state, self._shards(tensors)
 
     def restore(self, reader: Reader) -> None:
@@ -180,7 +174,7 @@ class TrainModule:
             return tensor if group_of(name) == "model" else tensor.clone()  # a model copies it
 
         weights = tree.join(mine["model"], read)
-        _fit_buffers(model, weights)
+        fit_buffers(model, weights)
         model.load_state_dict({k: v for k, v in weights.items() if v is not None}, strict=False)
         means = {} if state.get("ema_from_optimizer") else tree.join(mine["ema"], read)
         self.ema.tensors = {name: mean.to(world.device) for name, mean in means.items()}
@@ -191,12 +185,7 @@ class TrainModule:
             extras[name].load_state_dict(saved[name])
         for name in sorted(saved.keys() - extras.keys()):
             console.warn(f"The checkpoint has state for {name}, which this start lacks.")
-
-        frozen, eval_mode = set(state["loop"]["frozen"]), set(state["loop"]["eval_mode"])
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(name not in frozen)
-        for name, part in model.named_modules():
-            part.training = name not in eval_mode
+        set_flags(model, state["loop"])
 
     def _shards(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Shard]:
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
@@ -231,6 +220,29 @@ def frozen_names(model: nn.Module) -> list[str]:
     return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
 
 
+def flags_of(model: nn.Module) -> dict[str, list[str]]:
+    """What `state_dict` leaves out: the parameters that are frozen, and the parts in eval mode."""
+    eval_mode = [name for name, part in model.named_modules() if not part.training]
+    return {"frozen": frozen_names(model), "eval_mode": eval_mode}
+
+
+def set_flags(model: nn.Module, flags: Mapping[str, Any]) -> None:
+    frozen, eval_mode = set(flags["frozen"]), set(flags["eval_mode"])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+    for name, part in model.named_modules():
+        part.training = name not in eval_mode
+
+
+def non_finite(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The numbers of those that hold a NaN or an infinity. One read of sums clears most."""
+    parts = [local(tensor).detach() for tensor in tensors]
+    sums = [part.sum(dtype=torch.float32).to(parts[0].device) for part in parts]
+    totals = torch.stack(sums).tolist() if sums else []
+    doubtful = (number for number, total in enumerate(totals) if not math.isfinite(total))
+    return {number for number in doubtful if not parts[number].isfinite().all()}
+
+
 def has_state(thing: object) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
@@ -250,22 +262,21 @@ def _enter_train_mode(model: nn.Module) -> None:
         if part in outermost and any(parameter.requires_grad for parameter in part.parameters())
     ]
     if names:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         console.warn(
-            f"These parts are trained in eval mode, with no dropout and no new batch-norm "
-            f"statistics: {', '.join(names[:3])}{more}. Pretrained models arrive so; call "
+            "These parts are trained in eval mode, with no dropout and no new batch-norm "
+            f"statistics: {console.listed(names, 3)}. Pretrained models arrive so; call "
             "model.train() before the run. If it is meant, do it in the model's own train()."
         )
 
 
-def _aliases(model: torch.nn.Module) -> dict[str, str]:
+def _aliases(model: nn.Module) -> dict[str, str]:
     """For each further name of a tied parameter, its first."""
     first = {id(parameter): name for name, parameter in model.named_parameters()}
     named = model.named_parameters(remove_duplicate=False)
     return {name: first[id(p)] for name, p in named if first[id(p)] != name}
 
 
-def _fit_buffers(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+def fit_buffers(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """Some buffers change their size as they go, such as a quantiser's ranges."""
     for name, buffer in model.named_buffers():
         if name in weights and weights[name].shape != buffer.shape:

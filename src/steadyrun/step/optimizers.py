@@ -157,13 +157,17 @@ class Optimizers:
         for optimizer, saved in zip(self.named.values(), state["of"].values(), strict=True):
             for group, now in zip(saved["param_groups"], optimizer.param_groups, strict=True):
                 group.update({key: now[key] for key in _KERNEL_OPTIONS if key in now})
-            optimizer.load_state_dict(saved)
-            # torch casts every tensor to its parameter's type, which loses bits.
-            for index, parameter in enumerate(parameters_of(optimizer)):
-                for key, value in saved["state"].get(index, {}).items():
-                    loaded = optimizer.state[parameter].get(key)
-                    if isinstance(loaded, torch.Tensor) and isinstance(value, torch.Tensor):
-                        optimizer.state[parameter][key] = value.to(loaded.device)
+            load_exactly(optimizer, saved)
+
+
+def load_exactly(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """torch casts every tensor to its parameter's type, which loses bits, so they are put back."""
+    optimizer.load_state_dict(saved)
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        loaded = optimizer.state.get(parameter, {})
+        for key, value in saved.get("state", {}).get(index, {}).items():
+            if isinstance(value, torch.Tensor) and isinstance(loaded.get(key), torch.Tensor):
+                loaded[key] = value.to(loaded[key].device)
 
 
 def _make(function: Callable[[nn.Module], Any], model: nn.Module) -> Any:

@@ -9,6 +9,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from steadyrun.base import console
 from steadyrun.cli import flags
 from steadyrun.errors import BadInput
 from steadyrun.tools.check import Verdict, check
@@ -52,9 +53,7 @@ def execute(args: argparse.Namespace) -> int:
 def _described(verdict: Verdict) -> str:
     lines = ["Identical: killed and resumed, it ends with the same bits."]
     if not verdict.identical:
-        names = ", ".join(verdict.differs[:_SHOWN])
-        if (more := len(verdict.differs) - _SHOWN) > 0:
-            names += f" and {more} more"
+        names = console.listed(verdict.differs, _SHOWN)
         lines = [f"Not identical. These differ: {names}." if names else "Not identical."]
         if verdict.first_step is not None:
             lines.append(f"The loss first differs at step {verdict.first_step}.")
