@@ -1,1 +1,1 @@
-from tests.durability.conftest import child, quick_plot  # noqa: F401
+from tests.run.conftest import child, quick_runs  # noqa: F401

@@ -1,6 +1,7 @@
 import errno
 import math
 import random
+import shutil
 
 import pytest
 import torch
@@ -61,26 +62,26 @@ def test_a_spike_is_skipped_just_the_same_after_a_kill(tmp_path):
     assert_identical(tmp_path / "whole", tmp_path / "cut")
 
 
-@pytest.mark.parametrize("kill", [24, 27, 33])
-def test_lasting_trouble_rolls_back_keeps_live_changes_and_passes_over_its_data(tmp_path, kill):
+def test_lasting_trouble_rolls_back_keeps_live_changes_and_passes_over_its_data(tmp_path):
     def make(folder, **options):
         options |= {"steps": 40, "anchor_every": 10, "max_skips": 3, "save_every": 3, "keep": 1}
         return toy.run(folder, **poisoned({26, 27, 28}), **options)
 
-    for folder in (tmp_path / "whole", tmp_path / "cut"):
-        make(folder, hooks={"stop": toy.on_step(1, lambda run: run.send("stop"))}).fit()
-        sr.send(folder, "set", lr=0.003, at=22)
-    make(tmp_path / "whole").fit()
-    with pytest.raises(toy.Crash):
-        make(tmp_path / "cut", crash_at=kill).fit()
-    make(tmp_path / "cut").fit()
+    begun = tmp_path / "begun"
+    make(begun, hooks={"stop": toy.on_step(1, lambda run: run.send("stop"))}).fit()
+    sr.send(begun, "set", lr=0.003, at=22)
+    make(whole := shutil.copytree(begun, tmp_path / "whole")).fit()
+    for kill in (24, 27, 33):
+        with pytest.raises(toy.Crash):
+            make(cut := shutil.copytree(begun, tmp_path / f"cut-{kill}"), crash_at=kill).fit()
+        make(cut).fit()
 
-    assert_identical(tmp_path / "whole", tmp_path / "cut")
-    [rollback] = journal(tmp_path / "cut", "rollback")
-    assert (rollback["step"], rollback["to"]) == (28, 20)
-    assert skipped(tmp_path / "cut") == []
-    assert [row["lr"] for row in rows(tmp_path / "cut")] == [0.01] * 22 + [0.003] * 18
-    assert make(tmp_path / "cut").replay(tmp_path / "again").step == 40
+        assert_identical(whole, cut)
+        [rollback] = journal(cut, "rollback")
+        assert (rollback["step"], rollback["to"]) == (28, 20)
+        assert skipped(cut) == []
+        assert [row["lr"] for row in rows(cut)] == [0.01] * 22 + [0.003] * 18
+        assert make(cut).replay(tmp_path / f"again-{kill}").step == 40
 
 
 def test_nan_for_good_stops_with_the_good_checkpoints_kept(tmp_path):

@@ -5,6 +5,7 @@ from torch import nn
 
 import steadyrun as sr
 from tests import toy
+from tests.durability.processes import train
 from tests.support import assert_identical, journal, lines, rows
 
 VAL = toy.Augmented(11, seed=1, noise=0)
@@ -163,10 +164,10 @@ def test_a_follower_remembers_and_bears_a_checkpoint_going_away(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_follower_keeps_up_with_a_live_run_and_ends_with_it(tmp_path, spawn):
+def test_a_follower_keeps_up_with_a_live_run_and_ends_with_it(tmp_path, child):
     run = tmp_path / "run"
-    trainer = spawn(*toy.command(run, steps="forever", save_every=5, keep=1, delay=0.01))
-    trainer.until_step(run, 1)
+    trainer = child(train, run, steps="forever", save_every=5, keep=1, delay=0.01)
+    trainer.until(lambda: (run / "status.json").exists() and sr.status(run).step >= 1)
     steps = []
     for row in sr.follow(run, toy.model(), {"val": sr.Eval(VAL, toy.loss)}):
         steps.append(row["step"])

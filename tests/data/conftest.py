@@ -1,0 +1,1 @@
+from tests.run.conftest import child, quick_runs  # noqa: F401
