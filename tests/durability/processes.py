@@ -90,6 +90,7 @@ def train(folder, *, hold_at=None, **options):
 
 def _main(log, environment, function, args, options):
     os.setsid()
+    os.environ.clear()  # the server has that of whichever test was the first to need it
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers
     fd = os.open(log, os.O_WRONLY | os.O_APPEND)

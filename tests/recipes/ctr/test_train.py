@@ -91,9 +91,9 @@ def test_a_sharded_run_with_dense_gradients_learns_what_a_sparse_one_does(shop, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_killed_run_ends_identical(shop, tmp_path, spawn, ranks):
+def test_a_killed_run_ends_identical(shop, tmp_path, ranks):
     options = ("--steps", 150, "--eval-every", 15)
-    assert_survives_a_kill(spawn, tmp_path, ("train", "ctr", shop, *options), ranks)
+    assert_survives_a_kill(tmp_path, ("train", "ctr", shop, *options), ranks)
 
 
 def test_a_run_keeps_the_roles_that_it_began_with(tmp_path, monkeypatch):
