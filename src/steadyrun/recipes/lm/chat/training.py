@@ -15,10 +15,15 @@ from steadyrun.recipes.lm.chat import answers, batches
 from steadyrun.recipes.lm.chat.answers import EXACT_MATCH, Answerer, Questions
 from steadyrun.recipes.lm.chat.preference import DEFAULT_BETA, Reference
 from steadyrun.recipes.lm.settings import Train
-from steadyrun.step.task import RatedTask
 from steadyrun.text.records.encoding import Marked
 from steadyrun.text.records.layout import ChatLayout
 from steadyrun.text.records.sets import Example, Records
+
+
+class _RecordTask(sr.Task):
+    """Its logged rate counts the tokens of prompts too."""
+
+    _rate_count = staticmethod(batches.count_read)
 
 
 class RecordTraining:
@@ -55,14 +60,13 @@ class RecordTraining:
             noise, vocab = self._settings.noise, self._layout.tokenizer.vocab_size
             loss = functools.partial(batches.answer_loss, noise=noise, vocab=vocab)
             count = batches.count_trained
-        return RatedTask(
+        return _RecordTask(
             records,
             loss,
             count=count,
             collate=self.collate,
             share=share,
             unit="tokens",
-            rate_count=batches.count_read,
         )
 
     def mixture(self, examples: Any) -> sr.Eval:
