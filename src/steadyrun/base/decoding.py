@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import io
 import itertools
 import lzma
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from steadyrun.base import console
 from steadyrun.errors import BadInput, require
 
 AnyPath = str | os.PathLike[str]
@@ -21,17 +23,17 @@ AnyPath = str | os.PathLike[str]
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD, ".zstd": _ZSTD}
 
-_BLOCK = 1 << 20
+_BLOCK, _HEAD, _SAMPLE = 1 << 20, 1 << 13, 1 << 17  # bytes
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-# chardet tells languages by their letters, and would take a column of "£" for Thai.
-_PLAIN = bytes(range(1, 128)) + "£€©®°‘’“”–—…\xa0".encode("cp1252")
 # Rarer code pages are left out, because they win short samples by chance.
 _ENCODINGS = (
     *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")),
     *(f"cp{number}" for number in (*range(1250, 1258), 850, 866, 874, 932, 949)),
-    *("utf-8", "utf-8-sig", "iso8859-2", "iso8859-5", "koi8-r", "mac-roman"),
+    *("utf-8", "utf-8-sig", "iso8859-1", "iso8859-2", "iso8859-5", "koi8-r", "mac-roman"),
     *("euc_jis_2004", "gb18030", "big5hkscs"),
 )
+
+_warn_once = functools.cache(console.warn)
 
 
 @contextlib.contextmanager
@@ -44,7 +46,7 @@ def open_bytes(path: AnyPath, *, unpack: bool = True) -> Iterator[IO[bytes]]:
         if not stat.S_ISREG(mode := Path(path).stat().st_mode):
             what = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device"
             raise BadInput(f"{path} is {what}. Name a file, which can be read more than once.")
-        with module.open(path) if module else Path(path).open("rb") as file:
+        with module.open(path) if module else Path(path).open("rb", 1 << 16) as file:
             yield file
     except (OSError, *damage) as error:
         if isinstance(error, OSError) and error.strerror:
@@ -63,29 +65,23 @@ def read_blocks(path: AnyPath, size: int = _BLOCK, *, unpack: bool = True) -> It
 
 def read_head(path: AnyPath) -> bytes:
     """Enough of the start to tell text from other things."""
-    return next(read_blocks(path, 8192), b"")
+    return next(read_blocks(path, _HEAD), b"")
 
 
-def detect(sample: bytes) -> str | None:
-    """The encoding of `sample`, or None if it is not text."""
-    if not sample.translate(None, _PLAIN):
-        return "utf-8" if sample.isascii() else "cp1252"
+def detect(sample: bytes) -> list[str]:
+    """The likeliest encoding of `sample`, and those that come close. Empty if it is not text."""
+    # chardet takes UTF-8 with one bad byte for a code page, which would garble all the rest.
+    runs = re.findall(rb"[\x80-\xff]+", sample)
+    valid = sum(run.decode(errors="ignore").encode() == run for run in runs)
+    if valid >= len(runs) / 5 and b"\0" not in sample:
+        return ["utf-8"]
     import chardet
 
     found = chardet.detect_all(
-        sample, True, max_bytes=len(sample), compat_names=False, include_encodings=_ENCODINGS
+        sample, True, include_encodings=_ENCODINGS, prefer_superset=True, compat_names=False
     )
-    # Windows-1252 counts double: by chardet's odds alone, a table of Western names is Polish.
-    best = max(found, key=lambda each: each["confidence"] * (1 + (each["encoding"] == "cp1252")))
-    if (name := best["encoding"]) is None or name.startswith("utf"):
-        return name
-    # UTF-8 with bad bytes in it is damaged, and any code page would garble all the rest of it.
-    # Code pages form UTF-8 by chance in a few characters, and hardly ever in a whole line.
-    lines = [line for line in sample.splitlines() if not line.isascii()]
-    sound = sum(line.decode("utf-8", "ignore").encode() == line for line in lines)
-    valid = sample.decode("utf-8", "ignore")
-    good, bad = len(valid) - len(valid.encode("ascii", "ignore")), len(sample) - len(valid.encode())
-    return "utf-8" if good >= bad or sound >= max(3, len(lines) / 10) else name
+    least = 0.8 * found[0]["confidence"] - 0.01  # in a table of names or prices, all are near 0
+    return [each["encoding"] for each in found if each["encoding"] and each["confidence"] > least]
 
 
 def choose_encoding(path: AnyPath, given: str | None = None) -> str:
@@ -95,10 +91,17 @@ def choose_encoding(path: AnyPath, given: str | None = None) -> str:
     if given and not (leaves_order_open or head.startswith(_MARKS)):
         return given
     # The first byte beyond ASCII may come late, and it is the only evidence.
-    blocks = itertools.dropwhile(bytes.isascii, read_blocks(path, _BLOCK // 4))
-    if found := detect(b"".join(itertools.islice(blocks, 2)) or head):
-        return found
-    raise BadInput(f"{path} does not look like text. If it is, give --encoding.")
+    blocks = itertools.dropwhile(bytes.isascii, read_blocks(path, _HEAD))
+    sample = b"".join(itertools.islice(blocks, _SAMPLE // _HEAD)) or head
+    if not (found := detect(sample)):
+        raise BadInput(f"{path} does not look like text. If it is, give --encoding.")
+    chosen = "cp1252" if "cp1252" in found else found[0]
+    if chosen != found[0] and sample.decode(chosen, "ignore") != sample.decode(found[0], "ignore"):
+        _warn_once(
+            f"{path} is read as Windows-1252, but could be {encoding_name(found[0])}. "
+            "If it is, save it as UTF-8, or give --encoding."
+        )
+    return chosen
 
 
 def encoding_name(encoding: str) -> str:
@@ -112,19 +115,21 @@ def read_text(path: AnyPath, encoding: str | None = None, size: int = _BLOCK) ->
     encoding = choose_encoding(path, encoding)
     decoder = codecs.getincrementaldecoder(encoding)()
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    line, started = 1, False
+    count = 0
     for block in itertools.chain(read_blocks(path, size), [b""]):
         try:
             piece = line_ends.decode(decoder.decode(block, not block), not block)
         except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(encoding, "ignore")
-            line += line_ends.decode(before, True).count("\n")
+            # Lines are counted only now, since that takes longer than decoding.
+            earlier = itertools.islice(read_text(path, encoding, size), count)
+            last = line_ends.decode(error.object[: error.start].decode(encoding, "ignore"), True)
+            line = 1 + sum(piece.count("\n") for piece in earlier) + last.count("\n")
             raise BadInput(
                 f"{path}:{line}: this line is not valid {encoding_name(encoding)}. "
                 "Mend it, or name the file's encoding with --encoding."
             ) from None
-        if piece := piece if started else piece.lstrip("\ufeff"):
-            line, started = line + piece.count("\n"), True
+        if piece := piece if count else piece.lstrip("\ufeff"):
+            count += 1
             yield piece
 
 
