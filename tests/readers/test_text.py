@@ -89,6 +89,20 @@ def test_among_look_alikes_windows_1252_wins(save, text):
     assert text_of(save("a.csv", text.encode("cp1252"))) == text
 
 
+def test_a_close_call_is_told_once_with_its_flag(save, capsys):
+    path = save("a.txt", "un café à emporter".encode("cp1252"))
+    assert text_of(path) == text_of(path) == "un café à emporter"
+    (told,) = capsys.readouterr().err.splitlines()
+    assert "a.txt is read as Windows-1252, but could be" in told and "--encoding" in told
+    assert text_of(save("b.txt", TEXT.encode("cp1252"))) == TEXT
+    assert capsys.readouterr().err == ""
+
+
+def test_a_code_page_is_told_from_where_it_first_shows(save):
+    text = "plain words\n" * 10_000 + RUSSIAN * 40
+    assert text_of(save("a.txt", text.encode("cp1251"))) == text
+
+
 def test_the_flag_settles_what_cannot_be_told(save):
     path = save("a.txt", JAPANESE.encode("utf-16-be"))
     with pytest.raises(BadInput, match=r"a\.txt .*--encoding"):

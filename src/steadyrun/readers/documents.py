@@ -1,21 +1,37 @@
 """Any file as documents for a language model."""
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from steadyrun.base import console
 from steadyrun.base.decoding import AnyPath, encoding_name
 from steadyrun.readers import limits
 from steadyrun.readers.dialogue import as_text
 from steadyrun.readers.formats import kind
-from steadyrun.readers.parts import Document, Part, Streamed
 from steadyrun.readers.settings import Reading
 from steadyrun.readers.tables.opening import open_table
 from steadyrun.readers.tables.table import Table
 from steadyrun.readers.text import choose_encoding, read_text
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+@dataclass(slots=True)  # not frozen, for the same reason as `Row`
+class Part:
+    """Text, or token ids. A long text is cut into parts anywhere, even within a word."""
+
+    content: "str | NDArray[Any]"
+    trained: bool = True  # False for prompts and users' turns
+
+
+@dataclass(slots=True)
+class Document:
+    where: str
+    parts: Iterable[Part]  # to be read once
 
 
 @dataclass(frozen=True)
@@ -34,15 +50,17 @@ def read_documents(path: AnyPath, options: Reading | None = None) -> Documents:
     """Plain text is one document; so is each row of a table and each array of token ids."""
     path, options = Path(path), options or Reading()
     if kind(path) == "text":
-        return _from_text(path, choose_encoding(path, options.encoding))
+        found = choose_encoding(path, options.encoding)
+        return Documents(f"{encoding_name(found)}, plain text", lambda: _from_text(path, found))
     if kind(path) == "tokens":
-        from steadyrun.readers.tokens import read_arrays
+        return Documents("token ids", lambda: _from_arrays(path))
+    table = open_table(path, options, [options.text_column])
+    column = table.text_column(options.text_column)
+    description = f"{table.description}, text in column {column!r}{table.unused(column)}"
+    return Documents(description, lambda: _from_table(table, column), table.left_out)
 
-        return Documents("token ids", lambda: read_arrays(path))
-    return _from_table(open_table(path, options, [options.text_column]), options.text_column)
 
-
-def _from_text(path: Path, encoding: str) -> Documents:
+def _from_text(path: Path, encoding: str) -> Iterator[Document]:
     def parts() -> Iterator[Part]:
         blank = 0
         for piece in read_text(path, encoding):
@@ -51,29 +69,27 @@ def _from_text(path: Path, encoding: str) -> Documents:
                 raise limits.too_blank(str(path))
             yield Part(piece)
 
-    def read() -> Iterator[Document]:
-        if any(read_text(path, encoding)):
-            yield Document(str(path), Streamed(parts))
-
-    return Documents(f"{encoding_name(encoding)}, plain text", read)
+    if any(read_text(path, encoding)):
+        yield Document(str(path), parts())
 
 
-def _from_table(table: Table, wanted: str | None) -> Documents:
-    column = table.text_column(wanted)
-    warn_once = functools.cache(console.warn)
+def _from_arrays(path: Path) -> Iterator[Document]:
+    from steadyrun.readers.tokens import read_arrays
 
-    def read() -> Iterator[Document]:
-        empty, first = 0, ""
-        for row in table:
-            where = row.where
-            if (text := as_text(where, column, row.cells[column])).strip():
-                yield Document(where, (Part(text),))
-            else:
-                empty, first = empty + 1, first or where
-        if empty:
-            table.left_out["with no text"] = empty
-            others = f" and {empty - 1:,} more" if empty > 1 else ""
-            warn_once(f"{first}: skipped this record{others}, with no text to train on")
+    for where, ids in read_arrays(path):
+        starts = range(0, len(ids), limits.PIECE)
+        yield Document(where, [Part(ids[start : start + limits.PIECE]) for start in starts])
 
-    words = f"text in column {column!r}{table.unused(column)}"
-    return Documents(f"{table.description}, {words}", read, table.left_out)
+
+def _from_table(table: Table, column: str) -> Iterator[Document]:
+    empty, first = 0, ""
+    for row in table:
+        where = row.where
+        if (text := as_text(where, column, row.cells[column])).strip():
+            yield Document(where, (Part(text),))
+        else:
+            empty, first = empty + 1, first or where
+    if empty > table.left_out["with no text"]:
+        table.left_out["with no text"] = empty
+        others = f" and {empty - 1:,} more" if empty > 1 else ""
+        console.warn(f"{first}: skipped this record{others}, with no text to train on")

@@ -1,9 +1,11 @@
 """What a file is: a format that is read, or one that is named with its remedy."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 from steadyrun.base.decoding import COMPRESSIONS, AnyPath, open_bytes, read_head
 from steadyrun.errors import BadInput
@@ -88,3 +90,18 @@ def check_file(path: Path) -> None:
             while os.lseek(file.fileno(), 0, os.SEEK_CUR) <= _FIRST and file.read(_FIRST):
                 if file.tell() > limits.UNPACKED:
                     raise limits.too_packed(path)
+
+
+@contextlib.contextmanager
+def open_binary(path: Path, what: str) -> Iterator[IO[bytes]]:
+    """Open a file for its format's library, which may raise anything at damage."""
+    with open_bytes(path) as file:
+        try:
+            yield file
+        except BadInput:
+            raise
+        except MemoryError:
+            raise limits.too_packed(path) from None
+        except Exception as error:
+            reason = " ".join(str(error).split())[:200]
+            raise BadInput(f"{path} is not a whole {what} ({reason}). Save it again.") from None

@@ -2,18 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from steadyrun.errors import BadInput
 from steadyrun.readers import limits
-from steadyrun.readers.text import filled_lines, read_text
+from steadyrun.readers.text import read_lines, read_text
 
 _DECODER = json.JSONDecoder()
 _NESTED = frozenset({dict, list})
 _START = re.compile(r"[^\s\ufeff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 # Python writes NaN and halves of emoji. `json` reads both, and `ijson` neither.
 _NAN = re.compile(r'(\w": ?)NaN')
 _ESCAPE = re.compile(r"\\(?:(\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|u[dD][89a-fA-F]\w\w)")
@@ -28,7 +29,7 @@ def parse(path: Path, text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:
             value, end = _DECODER.raw_decode(text, start)
-            yield line, mended(value) if _has_surrogates(text[start:end]) else value
+            yield line, mended(value) if _SURROGATE_ESCAPE.search(text, start, end) else value
         except RecursionError:
             raise too_deep(f"{path}:{line}") from None
         except ValueError as error:
@@ -38,15 +39,16 @@ def parse(path: Path, text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
 
 
 def parse_lines(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
-    for number, line in filled_lines(path, encoding):
+    """A blank line gives None."""
+    for number, line in read_lines(path, encoding):
         try:  # the usual line, at half the cost
-            value, end = _DECODER.raw_decode(line)
+            value, end = _DECODER.raw_decode(line) if line else (None, 0)
         except (ValueError, RecursionError):
             value, end = None, 0
-        if end == len(line) and not _has_surrogates(line):
+        if end == len(line) and not _SURROGATE_ESCAPE.search(line):
             yield number, value
         else:
-            yield from parse(path, line, number)
+            yield from list(parse(path, line, number)) or [(number, None)]
 
 
 def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
@@ -65,10 +67,10 @@ def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
             held, depth = (0, 0) if found else (held + len(text), depth + _opened(text))
             if depth > _OPEN_BRACKETS:
                 raise too_deep(str(path))
-            yield from found
-            found.clear()
             if held > limits.RECORD:
                 raise limits.too_long(str(path), "JSON value")
+            yield from found
+            found.clear()
         parser.close()
     except ijson.JSONError as error:
         reason = " ".join(str(error).split())[:160]
@@ -76,20 +78,14 @@ def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
     yield from found
 
 
-def check_depth(path: Path, line: int, record: dict[str, Any]) -> None:
-    if _NESTED.isdisjoint(map(type, record.values())):
-        return
-    level: list[Any] = [record]
+def is_too_deep(record: dict[str, Any]) -> bool:
+    level: Iterable[Any] = record.values()
     for _ in range(limits.NESTING):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in _NESTED
-        ]
-        if not level:
-            return
-    raise too_deep(f"{path}:{line}")
+        if _NESTED.isdisjoint(map(type, level)):
+            return False
+        parents = (each for each in level if type(each) in _NESTED)
+        level = [c for each in parents for c in (each.values() if type(each) is dict else each)]
+    return True
 
 
 def too_deep(where: str) -> BadInput:
@@ -109,10 +105,6 @@ def mended(value: Any) -> Any:
     return value
 
 
-def _has_surrogates(text: str) -> bool:
-    return "\\" in text and ("\\ud" in text or "\\uD" in text)
-
-
 def _opened(text: str) -> int:
     return text.count("[") + text.count("{") - text.count("]") - text.count("}")
 
@@ -129,6 +121,6 @@ def _slices(path: Path, encoding: str) -> Iterator[str]:
 
 def _strict(text: str) -> Iterator[str]:
     text = _NAN.sub(r"\1null", text) if "NaN" in text else text
-    if _has_surrogates(text):
+    if _SURROGATE_ESCAPE.search(text):
         text = _ESCAPE.sub(lambda match: match[0] if match[1] else "\ufffd", text)
     return (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))

@@ -40,9 +40,10 @@ def too_packed(path: AnyPath) -> BadInput:
     )
 
 
-def unpacked(path: Path, ratio: int = 200) -> int:
-    """The bytes to which a file may unpack."""
-    return UNPACKED + ratio * path.stat().st_size
+def check_unpacked(path: Path, size: int, ratio: int) -> None:
+    """A file may unpack to `ratio` times its own size, and a small one to more."""
+    if size > UNPACKED and size > UNPACKED + ratio * path.stat().st_size:
+        raise too_packed(path)
 
 
 def filled(

@@ -106,15 +106,14 @@ def _matches(pattern: Path) -> list[Path]:
         problem = "matches no file" if glob.has_magic(str(pattern)) else "does not exist"
         raise BadInput(f"{pattern} {problem}. Check the path.")
 
-    @functools.cache
-    def holder(folder: Path) -> Path | None:
-        """The run or model below `root` that `folder` is in, which is skipped as a whole."""
-        if folder == root:
-            return None
-        return holder(folder.parent) or (folder if _is_run_or_model(folder) else None)
+    is_whole = functools.cache(_is_run_or_model)
 
-    matches = [root / name for name in names]
-    return sorted(path if path == root else holder(path.parent) or path for path in matches)
+    def outermost(name: str) -> Path:
+        """The match, or the run or model that it is in, which is skipped as a whole."""
+        folders = (root / folder for folder in reversed(Path(name).parents[:-1]))
+        return next(filter(is_whole, folders), root / name)
+
+    return sorted(map(outermost, names))
 
 
 def _is_run_or_model(folder: Path) -> bool:

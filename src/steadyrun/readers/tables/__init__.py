@@ -1,1 +1,1 @@
-"""Rows with named cells, from delimited text, JSON or Parquet."""
+"""Rows with named cells, from delimited text, JSON, Parquet, Arrow or Excel."""

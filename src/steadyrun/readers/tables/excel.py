@@ -10,14 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun.base import console
-from steadyrun.base.decoding import open_bytes
 from steadyrun.errors import BadInput, require
 from steadyrun.readers import limits
-from steadyrun.readers.tables.grid import Grid, as_table
-from steadyrun.readers.tables.header import count_titles
+from steadyrun.readers.formats import open_binary
+from steadyrun.readers.tables.grid import Grid, Records
 from steadyrun.readers.tables.table import Table, listed, plain_name, take_sample
-
-_Record = tuple[int, list[Any]]
 
 
 def open_excel(path: Path, header: bool | None, names: Collection[str]) -> Table:
@@ -40,27 +37,23 @@ def open_excel(path: Path, header: bool | None, names: Collection[str]) -> Table
             f"{path}: reading the sheet {titles[0]!r}, and not {listed(titles[1:])}. "
             "To read another, save it as a file of its own."
         )
-    start = starts[titles[0]]
-    width = max(len(cells) for _, cells in start)
+    width = max(len(cells) for _, cells in starts[titles[0]])
 
-    def padded(cells: list[Any]) -> list[Any]:
-        return cells + [""] * (width - len(cells))
-
-    def records() -> Iterator[_Record]:
+    def records() -> Records:
         with _opened(path) as book:
-            yield from ((line, padded(cells)) for line, cells in _records(path, book[titles[0]]))
+            for line, cells in _records(path, book[titles[0]]):
+                yield line, cells + [""] * (width - len(cells))
 
-    sample = [(line, list(map(str, padded(cells)))) for line, cells in start]
-    grid = Grid(records, sample, count_titles(sample, names, header))
-    return as_table(path, grid, header, names, f"Excel, sheet {titles[0]!r}", "Mend the row")
+    grid = Grid(records, header, names)
+    return grid.as_table(path, f"Excel, sheet {titles[0]!r}", "Mend the row")
 
 
-def _records(path: Path, sheet: Any) -> Iterator[_Record]:
+def _records(path: Path, sheet: Any) -> Records:
     """The rows that are not blank, without the blank cells at their ends."""
     sheet.reset_dimensions()  # some programs state a wrong size, which would cut the table
     rows = enumerate(sheet.iter_rows(values_only=True), 1)
 
-    def some() -> list[_Record]:
+    def some() -> list[tuple[int, list[Any]]]:
         with warnings.catch_warnings(action="ignore"):  # about features that it could not save
             return [(line, _trimmed(row)) for line, row in itertools.islice(rows, 256)]
 
@@ -86,19 +79,9 @@ def _cell(value: Any) -> Any:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     openpyxl = require("openpyxl", "excel")
-    with open_bytes(path) as file:
-        try:
-            if sum(e.file_size for e in zipfile.ZipFile(file).infolist()) > limits.unpacked(
-                path, 50
-            ):
-                raise limits.too_packed(path)
-            with warnings.catch_warnings(action="ignore"):
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            yield book
-        except BadInput:
-            raise
-        except Exception as error:  # openpyxl passes on whatever its parsers raise
-            raise BadInput(
-                f"{path} is not a whole Excel workbook, or has a password ({error!s:.200}). "
-                "Save it again as .xlsx or CSV."
-            ) from None
+    with open_binary(path, "Excel workbook, or has a password") as file:
+        size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+        limits.check_unpacked(path, size, ratio=50)
+        with warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        yield book

@@ -25,33 +25,28 @@ def open_json(path: Path, encoding: str) -> Table:
     layout, values = _values(path, encoding)
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for line, value in values():
-            yield line, value if type(value) is dict else _cells(f"{path}:{line}", value)
+        found = ((at, v if type(v) is dict else _cells(f"{path}:{at}", v)) for at, v in values())
+        return limits.filled(path, found, len)
 
-    columns: dict[str, None] = {}
-    spellings: dict[str, str] = {}  # a key is the column that was first spelled like it
-    for line, cells in limits.filled(path, records(), len):
-        if not cells.keys() <= columns.keys():
-            new = [
-                key for key in islice(cells, limits.KEYS + 1) if plain_name(key) not in spellings
-            ]
-            columns |= dict.fromkeys(new)
-            spellings |= {plain_name(key): key for key in reversed(new)}
-            if max(len(columns), len(cells)) > limits.KEYS:
+    # A key is the column that was first spelled like it, unless one record has both spellings.
+    column_of: dict[str, str] = {}
+    spellings: dict[str, str] = {}
+    for line, cells in records():
+        if not cells.keys() <= column_of.keys():
+            for key in islice(cells, limits.KEYS + 1):
+                first = spellings.setdefault(plain_name(key), key)
+                column_of.setdefault(key, key if first in cells else first)
+            if len(column_of) > limits.KEYS:
                 raise BadInput(f"{path}:{line}: this passes the limit of {limits.KEYS:,} keys.")
-        json_values.check_depth(path, line, cells)
-    if not columns:
+        if json_values.is_too_deep(cells):
+            raise json_values.too_deep(f"{path}:{line}")
+    if not (columns := dict.fromkeys(column_of.values())):
         raise BadInput(f"{path} holds no records. Name a file with data in it.")
 
     def rows() -> Iterator[Row]:
         for line, cells in records():
             if cells.keys() != columns.keys():
-                if not cells:
-                    continue
-                respelled = {
-                    spellings[plain_name(key)]: cells[key] for key in cells.keys() - columns
-                }
-                cells = columns | respelled | {key: cells[key] for key in cells if key in columns}
+                cells = columns | {column_of[key]: cell for key, cell in cells.items()}
             yield Row(path, line, cells)
 
     return Table(path, tuple(columns), True, f"{decoding.encoding_name(encoding)}, {layout}", rows)

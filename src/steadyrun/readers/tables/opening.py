@@ -35,5 +35,4 @@ def open_table(
         case "json":
             return open_json(path, choose_encoding(path, layout.encoding))
         case _:
-            encoding = choose_encoding(path, layout.encoding)
-            return open_delimited(path, encoding, layout.separator, layout.header, known)
+            return open_delimited(path, choose_encoding(path, layout.encoding), layout, known)

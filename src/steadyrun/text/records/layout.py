@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+from steadyrun.base import decoding
 from steadyrun.base.files import expanded
 from steadyrun.errors import BadInput
 from steadyrun.text.records import template as templates
@@ -59,10 +60,10 @@ class ChatLayout:
             source = templates.plain_source(tokenizer.decode(tokenizer.start_ids))
             return cls(source, "plain", tokenizer, date)
         try:
-            source = expanded(wanted).read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
+            source = "".join(decoding.read_text(expanded(wanted)))
+        except BadInput as error:
             raise BadInput(
-                f"Cannot read {wanted}: {getattr(error, 'strerror', 'it is not UTF-8')}. "
+                f"{decoding.cause(error)}. "
                 "Give --chat-template auto, plain, or a file with a Jinja template."
             ) from None
         return cls(source, wanted, tokenizer, date)
