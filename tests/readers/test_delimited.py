@@ -78,6 +78,7 @@ def test_rows_know_the_line_on_which_they_start(save):
     [
         ROWS,
         [["1", "yes"], ["0", "no"]],
+        [["#DIV/0!", "A formula gave this its label."], ["1", "And this one was typed in."]],
         [["0", "", "68fd1e64"], ["1", "7", "287e684f"]],
         [["The first of the lines."], ["And the second of them"]],
         [["question", "Where is the nearest station"], ["order", "Bring me two of those"]],
@@ -129,6 +130,13 @@ def test_unquoted_prose_in_one_column_is_not_cut_silently(save):
     with pytest.raises(BadInput, match=r"a\.csv:2: .*--separator"):
         cells_of(open_table(path))
     assert cells_of(open_table(path, Layout(separator="line"))) == [[line] for line in lines]
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_one_column_keeps_its_commas_where_cells_are_parted_otherwise(save, separator):
+    rows = [["Well, yes, it was"], ['He said "no"; we left'], ["It rained, so we left"]]
+    path = save("a.csv", written([["text"], *rows], delimiter=separator))
+    assert cells_of(open_table(path)) == rows
 
 
 def test_stray_quotes_in_tsv_are_text(save):

@@ -54,6 +54,7 @@ def test_rows_of_a_list_know_their_numbers(save):
         (r'["\\ud83d \ude42"]', [{"text": "\\ud83d \ufffd"}]),
         ('{"text": ["a", "b"], "y": [0, 1]}', [{"text": "a", "y": 0}, {"text": "b", "y": 1}]),
         ('{"a": 1}\n{"b": 2}', [{"a": 1, "b": None}, {"a": None, "b": 2}]),
+        ('{"a": 1}\n{"a": 2, "A": 3}', [{"a": 1, "A": None}, {"a": 2, "A": 3}]),
         (r'["half \ud83d, whole \ud83d\ude42"]', [{"text": "half \ufffd, whole 🙂"}]),
     ],
 )

@@ -103,14 +103,14 @@ from steadyrun.text import tokenising
 from tests.text.corpora import tokens_of
 def stall(*arguments, tokenise=tokenising.tokenise):
     yield next(tokenise(*arguments))
+    print("stalled", flush=True)
     threading.Event().wait()
 tokenising.tokenise = stall
 tokens_of({str(path)!r})
 """
     process = spawn("-c", script)
-    (partial,) = process.until(
-        lambda: [p for p in cache.folder("tokens").glob("*/.partial-*") if p.stat().st_size > 1000]
-    )
+    process.until(lambda: "stalled" in process.output)
+    (partial,) = cache.folder("tokens").glob("*/.partial-*")
     tokens_of(save(tmp_path / "b.txt", "men ran"))
     assert partial.exists()  # its writer is alive
     process.kill_group()

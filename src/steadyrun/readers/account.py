@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
 _LAYOUTS_SHOWN = 3
 
@@ -12,6 +13,15 @@ _LAYOUTS_SHOWN = 3
 class Account:
     layouts: Counter[str] = field(default_factory=Counter)  # files, by how they were read
     left_out: Counter[str] = field(default_factory=Counter)  # rows, by reason
+
+    @classmethod
+    def from_notes(cls, notes: Mapping[str, Any]) -> Self:
+        return cls(Counter(notes.get("detected")), Counter(notes.get("left out")))
+
+    @property
+    def notes(self) -> dict[str, Counter[str]]:
+        """As a cached file keeps it."""
+        return {"detected": self.layouts, "left out": self.left_out}
 
     def add(self, layout: str, left_out: Mapping[str, int] | None = None) -> None:
         """Enter a file that has been read to its end."""

@@ -68,46 +68,29 @@ class Corpus:
         """
         records = records or {}
         train, held = dict[str, Text | Records](), dict[str, Text | Records]()
+        fraction = 0 if sources.val else fraction
         for name, source in sources.train.items():
+            part: Text | Records | None
             if whole := records.get(source):
-                train[name], part = whole.split(0 if sources.val else fraction, by_place=by_place)
-                if part:
-                    held[name if len(sources.train) > 1 else VAL] = part
+                train[name], part = whole.split(fraction, by_place=by_place)
                 words = counted(len(part), "record") if part else "nothing"
                 console.say(f"{whole.describe()}; held out: {words}")
                 whole.warn()
-                if not (part or sources.val or fraction == 0):
-                    console.warn(
-                        f"{source.label} is too small to hold any out. Use --val to score."
-                    )
-                continue
-            tokens = _tokens(source, tokenizer)
-            split = holdout.split(tokens, 0 if sources.val else fraction)
-            train[name] = split.train
-            if split.held is not None:
-                held[name if len(sources.train) > 1 else VAL] = split.held
-            console.say(f"{source.describe(tokens)}; held out: {split.words}")
-            if len(tokens) < _TINY:
-                console.warn(
-                    f"{source.label} is tiny, with only {len(tokens):,} tokens. "
-                    "The model will learn it by heart; more text would help."
-                )
-            if split.held is None and not sources.val and fraction != 0:
+            else:
+                train[name], part = _split_text(source, tokenizer, fraction)
+            if part:
+                held[name if len(sources.train) > 1 else VAL] = part
+            elif fraction != 0:
                 console.warn(f"{source.label} is too small to hold any out. Use --val to score.")
-            elif split.held and split.is_tail and holdout.is_licence(split.held, tokenizer):
-                console.warn(
-                    f"The held-out tail of {source.label} is licence boilerplate, so its score "
-                    "says little. Cut the licence off the book, or name other text with --val."
-                )
         for name, source in sources.val.items():
             if whole := records.get(source):
                 held[name] = whole if by_place else whole.shuffled()
                 console.say(f"{whole.describe()}; all held out, as {name}")
                 whole.warn()
-                continue
-            tokens = _tokens(source, tokenizer)
-            held[name] = Text.whole(tokens)
-            console.say(f"{source.describe(tokens)}; all held out, as {name}")
+            else:
+                tokens = _tokens(source, tokenizer)
+                held[name] = Text.whole(tokens)
+                console.say(f"{source.describe(tokens)}; all held out, as {name}")
         return cls(train, held)
 
     @property
@@ -129,6 +112,25 @@ class Corpus:
         if given:
             return {name: given.get(name, 1.0) for name in self.train}
         return {name: len(text) / self.tokens for name, text in self.texts.items()}
+
+
+def _split_text(
+    source: Source, tokenizer: Tokenizer, fraction: float | None
+) -> tuple[Text, Text | None]:
+    tokens = _tokens(source, tokenizer)
+    split = holdout.split(tokens, fraction)
+    console.say(f"{source.describe(tokens)}; held out: {split.words}")
+    if len(tokens) < _TINY:
+        console.warn(
+            f"{source.label} is tiny, with only {len(tokens):,} tokens. "
+            "The model will learn it by heart; more text would help."
+        )
+    if split.held and split.is_tail and holdout.is_licence(split.held, tokenizer):
+        console.warn(
+            f"The held-out tail of {source.label} is licence boilerplate, so its score "
+            "says little. Cut the licence off the book, or name other text with --val."
+        )
+    return split.train, split.held
 
 
 def _tokens(source: Source, tokenizer: Tokenizer) -> TokenFile:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +64,7 @@ class Source:
     def write(self, path: Path, tokenizer: Tokenizer, /, **notes: Any) -> None:
         self._encoded_by(tokenizer)
         account = Account()
-        notes |= {"detected": account.layouts, "left out": account.left_out}
+        notes |= account.notes
         with self.documents("Tokenising", account) as documents:
             stretches = tokenising.tokenise(self._not_empty(documents), tokenizer)
             token_file.write(path, stretches, tokenizer, notes)
@@ -92,9 +91,8 @@ class Source:
 
     def describe(self, tokens: TokenFile) -> str:
         """What was read and what was left out, in a line."""
-        account = Account(*(Counter(tokens.notes.get(key)) for key in ("detected", "left out")))
         amounts = f"{counted(len(tokens.ends), 'document')}, {counted(len(tokens), 'token')}"
-        return account.describe(self.label, amounts)
+        return Account.from_notes(tokens.notes).describe(self.label, amounts)
 
     def _read(self, path: Path) -> Documents:
         if is_token_file(path):

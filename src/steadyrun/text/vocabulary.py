@@ -219,9 +219,8 @@ def _byte_level_spec(files: Mapping[str, bytes]) -> dict[str, Any]:
     model = {"type": "BPE", "vocab": vocab, "merges": lines}
     spec = _spec(model, added, pre_tokenizer=_BYTE_LEVEL, decoder=_BYTE_LEVEL)
     start = _named_tokens(files).get("bos_token")
-    if start in vocab and json.loads(files.get("tokenizer_config.json", b"{}")).get(
-        "add_bos_token"
-    ):
+    config = json.loads(files.get("tokenizer_config.json", b"{}"))
+    if start in vocab and config.get("add_bos_token"):
         first = {"SpecialToken": {"id": start, "type_id": 0}}
         one, other = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
         spec["post_processor"] = {

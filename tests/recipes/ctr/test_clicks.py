@@ -98,9 +98,22 @@ def test_the_cache_is_used_again_and_rebuilt_if_damaged(tmp_path, capsys):
     first = load(path := write_shop(tmp_path / "a.csv"))
     content, written = first.path.read_bytes(), first.path.stat().st_ino
     assert load(path).path.stat().st_ino == written
-    first.path.write_bytes(bytes([content[0] ^ 1]) + content[1:])
-    assert load(path).path.read_bytes() == content
-    assert "damaged" in capsys.readouterr().err
+    for at in (0, len(content) - 20, len(content) - 3):
+        first.path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        assert load(path).path.read_bytes() == content
+        assert "damaged" in capsys.readouterr().err
+
+
+def test_the_account_is_given_from_the_cache_too(tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text("Export\n\nclick,city\n1,Oslo\n0,Lima\n")
+    for _ in range(2):
+        load(path)
+        assert "2 rows; left out: 1 row above the header" in capsys.readouterr().err
+
+
+def test_blank_columns_left_of_the_table_are_not_read(tmp_path):
+    (path := tmp_path / "a.csv").write_text(",,click,city\n,,1,Oslo\n,,0,Lima\n")
+    assert choose_columns(path, Train()).categories == ["city"]
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):

@@ -72,6 +72,10 @@ def _evenest(path: Path, grids: dict[str, Grid], padded: list[str], names: Colle
             is_named = any(plain_name(cell[:100]) in names for cell in grid.first)
             length = min(len(grid.sample), 3)  # a sample that broke off at once shows nothing
             ranks[mark] = is_named, fit > 0.9, length, mark == "\t", fit, mark not in padded
+    # A spreadsheet that parts cells by tabs or semicolons leaves the commas of one column bare.
+    widths = {len(cells) for _, cells in grids[expected].sample[1:]}
+    if len(grids[expected].first) == 1 and grids[expected].has_header and len(widths) > 1:
+        expected = "\t"
     tied = [mark for mark in ranks if ranks[mark] == max(ranks.values())] or [expected]
     if len(tied) > 1:
         raise BadInput(

@@ -12,12 +12,14 @@ Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 USUAL_NAMES = frozenset(TEXT_NAMES) | {
     *("label", "labels", "target", "class", "category", "sentiment", "click", "clicked"),
     *("id", "title", "prompt", "completion", "response", "instruction", "question", "answer"),
+    *("messages", "conversations"),
 }
 
 _LABEL_LIKE = {*TEXT_NAMES, "question", "answer", "instruction", "response", "prompt", "title"}
 _TITLE_ROWS = 20
 _NUMBER = re.compile(r"[-+−]?[$€£]?[.,]?\d[\d.,:/ -]*([eE][-+]?\d+)?%?")  # dates and times too
-_MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "\\n", "#n/a", "inf"})
+_MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "?", "\\n", "inf"}
+_MISSING |= {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!"}
 
 
 def count_titles(records: Sequence[Record], names: Collection[str], header: bool | None) -> int:

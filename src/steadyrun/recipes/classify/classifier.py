@@ -89,8 +89,7 @@ class Classifier:
             some = order[start : start + _EVAL_BATCH_SIZE]
             batch = collate([[(texts[index], NO_LABEL)] for index in some])
             batch = Batch._make(None if part is None else part.to(device) for part in batch)
-            logits = _logits(self.model, batch)
-            found[some] = logits.softmax(-1).cpu()
+            found[some] = _logits(self.model, batch).softmax(-1).cpu()
         return found
 
 

@@ -47,19 +47,15 @@ def _read(
     by_name = plain.classes_of(files, columns, known) if needed or known else None
     if by_name and (needed or are_known(list(by_name[0].values()), known)):
         classes, whole = by_name
+        layout = "one text, labelled by its folder" if whole else "a text per line, of one class"
         for path, name in classes.items():
             examples += plain.from_class(path, tidy(name), columns, whole=whole)
-            account.add(
-                "one text, labelled by its folder" if whole else "a text per line, of one class"
-            )
+            account.add(layout)
         if others := [path.name for path in files if path not in classes]:
             console.warn(f"Left out {listed(others, 6)}: only the classes' folders are read.")
     else:
         for path in files:
-            is_table = readers.kind(path) != "text" or plain.have_cells(
-                plain.sample(path, columns), columns
-            )
-            read = _from_table if is_table else plain.from_lines
+            read = plain.from_lines if plain.holds_lines(path, columns) else _from_table
             layout, found, left_out = read(path, columns, known, needed=needed)
             if not found:
                 raise BadInput(f"{path} holds no examples. Give a table, or one example per line.")

@@ -10,8 +10,10 @@ from steadyrun.readers.tables.table import listed
 from steadyrun.recipes.classify.example import Example, label_key
 
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
-_MISSING = {"nan", "null", "n/a", "na", "#n/a", "<na>", "?", "-", "-100", "unsup", "unlabeled"}
-_MISSING |= {"unlabelled", "none", "unknown"}
+_MISSING = {
+    *("nan", "null", "none", "n/a", "na", "#n/a", "<na>", "?", "-", "-100"),
+    *("unknown", "unsup", "unlabeled", "unlabelled"),
+}
 _FEW = 20  # among fewer examples than this, a class of one is no surprise
 
 
@@ -104,9 +106,9 @@ def _by_class(examples: Iterable[Example]) -> dict[str, list[Example]]:
 def _check_rare(groups: dict[str, list[Example]], total: int) -> None:
     """A title, a wrapped line or a file with no labels shows as classes of one example."""
     numbered = sum(len(group) for key, group in groups.items() if _NUMBER.fullmatch(key))
-    words = [group[0] for key, group in groups.items() if not _NUMBER.fullmatch(key)]
     lone = [group[0] for group in groups.values() if len(group) == 1]
-    if words and numbered >= 0.9 * total and (odd := [e for e in words if e in lone]):
+    odd = [example for example in lone if not _NUMBER.fullmatch(label_key(example.label))]
+    if odd and numbered >= 0.9 * total:
         raise BadInput(
             f"{odd[0].where}: the label {odd[0].label[:40]!r} occurs only here, and the others "
             "are numbers. Mend or remove the line."

@@ -39,13 +39,17 @@ _SAMPLE = 200  # lines
 _FEW_CLASSES = 10
 
 
-def sample(path: Path, columns: Columns, most: int = _SAMPLE) -> list[str]:
-    return [
-        line for _, line in itertools.islice(readers.filled_lines(path, columns.encoding), most)
-    ]
+def holds_lines(path: Path, columns: Columns) -> bool:
+    """Whether the file is plain text, and no table under such a name."""
+    return readers.kind(path) == "text" and not _have_cells(_sample(path, columns), columns)
 
 
-def have_cells(lines: Sequence[str], columns: Columns) -> bool:
+def _sample(path: Path, columns: Columns, most: int = _SAMPLE) -> list[str]:
+    lines = readers.filled_lines(path, columns.encoding)
+    return [line for _, line in itertools.islice(lines, most)]
+
+
+def _have_cells(lines: Sequence[str], columns: Columns) -> bool:
     if columns.separator is None:
         return mostly(_CELLS.search, lines)
     separator = readers.separator_character(columns.separator)
@@ -144,11 +148,8 @@ def _evident_split(path: Path, lines: Sequence[str], label_first: bool | None) -
     at_end = at_end and all(key[-1:].isalnum() for key in lasts)
     if label_first is False and (at_end or not at_start):
         return _last
-    if (
-        at_start
-        and at_end
-        and (len(lasts) < len(firsts) or _are_numbers(lasts) > _are_numbers(firsts))
-    ):
+    end_is_likelier = len(lasts) < len(firsts) or (_are_numbers(lasts) and not _are_numbers(firsts))
+    if at_start and at_end and end_is_likelier:
         raise BadInput(
             f"{path}: the label may be the first word of each line, or the last. "
             "Give --label-first or --no-label-first."
@@ -207,16 +208,13 @@ def classes_of(
         return None
     are_documents = is_nested and len(classes) > len(names)
     some = list(classes)[:: len(classes) // 40 + 1]
-    samples = [sample(file, columns, 5000 // len(some)) for file in some]
+    samples = [_sample(file, columns, 5000 // len(some)) for file in some]
     lines = [line for each in samples for line in each]
     is_one_line_each = are_documents and len(lines) <= 1.1 * len(samples)
-    if (
-        not lines
-        or mostly(_MARKED.search, lines)
-        or (have_cells(lines, columns) and not is_one_line_each)
-    ):
+    if not lines or mostly(_MARKED.search, lines):
         return None
-    if not is_one_line_each and _hold_labels(lines, columns, known):
+    is_labelled = _have_cells(lines, columns) or _hold_labels(lines, columns, known)
+    if is_labelled and not is_one_line_each:
         return None
     return classes, are_documents
 

@@ -1,7 +1,9 @@
 """Rows converted once into a file of records, and read from it through a memory map. No torch."""
 
+import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +22,7 @@ from steadyrun.recipes.ctr.columns import Columns, Records, open_table, read_rec
 from steadyrun.recipes.ctr.settings import Format
 
 _VERSION = 1  # raise it when a cell gets another meaning
-_CHECKSUM = 16  # bytes after the records
+_LENGTH = 3  # the last bytes of the file give the length of the footer before them
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class Clicks:
     path: Path
     record: np.dtype[np.void]
     checksum: str
+    count: int  # of records in the file
     held: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     only_held: bool = False
 
@@ -38,7 +41,7 @@ class Clicks:
         return f"{self.checksum}-{len(self.held)}-{self.only_held:d}"
 
     def __len__(self) -> int:
-        return len(self.held) if self.only_held else len(self._records) - len(self.held)
+        return len(self.held) if self.only_held else self.count - len(self.held)
 
     def __getitem__(self, index: int) -> np.void:
         record: np.void = self.__getitems__([index])[0]
@@ -67,8 +70,7 @@ class Clicks:
 
     @functools.cached_property
     def _records(self) -> Records:
-        count = (self.path.stat().st_size - _CHECKSUM) // self.record.itemsize
-        return np.asarray(np.memmap(self.path, self.record, "r", shape=count))
+        return np.asarray(np.memmap(self.path, self.record, "r", shape=self.count))
 
     @functools.cached_property
     def _kept_before(self) -> NDArray[np.int64]:
@@ -81,17 +83,19 @@ def load_clicks(paths: Sequence[str], columns: Columns, format: Format) -> Click
     kinds = [readers.kind(source) for source in sources]
     how = _VERSION, readers.VERSION, dataclasses.asdict(columns), pick(Format, vars(format)), kinds
     key = files.checksum(f"{readers.digest(sources)} {how}".encode())
-    return cache.fetch(
+    file, footer = cache.fetch(
         "clicks",
         key,
-        lambda path: Clicks(path, columns.record, _verify(path)),
-        lambda path: files.write(path, _convert(readers.label(paths), sources, columns, format)),
+        lambda path: (path, _verify(path)),
+        lambda path: files.write(path, _convert(sources, columns, format)),
     )
+    clicks = Clicks(file, columns.record, footer["checksum"], footer["rows"])
+    account = readers.Account.from_notes(footer)
+    console.say(account.describe(readers.label(paths), counted(clicks.count, "row")))
+    return clicks
 
 
-def _convert(
-    label: str, sources: Sequence[Path], columns: Columns, format: Format
-) -> Iterator[bytes]:
+def _convert(sources: Sequence[Path], columns: Columns, format: Format) -> Iterator[bytes]:
     checksum, count, account = xxhash.xxh3_128(), 0, readers.Account()
     with console.progress("Reading rows", None) as advance:
         for source in sources:
@@ -104,17 +108,19 @@ def _convert(
             account.add(table.description, table.left_out)
     if not count:
         raise BadInput(f"{sources[0]} holds no rows.")
-    console.say(account.describe(label, counted(count, "row")))
-    yield checksum.digest()
+    footer = {"checksum": checksum.hexdigest(), "rows": count, **account.notes}
+    yield (sealed := files.seal(footer)) + len(sealed).to_bytes(_LENGTH)
 
 
-def _verify(path: Path) -> str:
-    """The checksum of the records, if the file is there and whole."""
-    checksum, tail = xxhash.xxh3_128(), b""
-    for block in files.blocks(path) if path.exists() else ():
-        block = tail + block
-        checksum.update(block[:-_CHECKSUM])
-        tail = block[-_CHECKSUM:]
-    if checksum.digest() != tail:
-        raise cache.Unusable(f"{path} does not read back as written. Try another STEADYRUN_CACHE.")
-    return checksum.hexdigest()
+def _verify(path: Path) -> dict[str, Any]:
+    """The footer, if the file is there and whole."""
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        end = file.seek(-_LENGTH, os.SEEK_END)
+        left = file.seek(max(end - int.from_bytes(file.read()), 0))
+        footer, checksum = files.unseal(file.read(end - left)), xxhash.xxh3_128()
+        for block in files.blocks(path):
+            checksum.update(block[:left])
+            left = max(left - len(block), 0)
+        if checksum.hexdigest() == footer["checksum"]:
+            return footer
+    raise cache.Unusable(f"{path} does not read back as written. Try another STEADYRUN_CACHE.")

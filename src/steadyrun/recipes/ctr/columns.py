@@ -87,14 +87,11 @@ def choose_columns(path: Path, settings: Train, earlier: Columns | None = None) 
         roles = _guess_roles(table)
     given = _given_roles(table, label, settings)
     roles |= given
-    if not earlier and table.columns != _CRITEO:
-        _warn_of_ids(
-            table, [n for n, role in roles.items() if role == "--numbers" and n not in given]
-        )
-
     numbers = [name for name, role in roles.items() if role == "--numbers"]
     categories = [name for name, role in roles.items() if role == "--categories"]
     if not earlier:
+        if table.columns != _CRITEO:
+            _warn_of_ids(table, [name for name in numbers if name not in given])
         _warn_of_spellings(table, categories)
     if not numbers and not categories:
         raise BadInput(f"{path} has no column to predict {label} from. Check --separator.")
@@ -130,12 +127,12 @@ def _guess(name: str, sample: Sequence[readers.Row], has_header: bool) -> str:
     values = [cell for cell in column if not cells.is_missing(cell)]
     distinct = set(values)
     is_index = _ROW_NAME.fullmatch(name) or (has_header and name == "1")  # pandas leaves it blank
-    if is_index and len(distinct) == len(sample):
+    is_margin = has_header and name.isdecimal() and not values  # left of a table on a sheet
+    if is_margin or (is_index and len(distinct) == len(sample)):
         return "--ignore"
     is_thing = re.split(r"[\W_]", name.lower())[-1] in _THINGS and not _AMOUNTS.search(name)
-    if (is_thing or _CODE_NAME.fullmatch(name)) and not any(
-        "." in cells.text(cell) for cell in distinct
-    ):
+    are_whole = not any("." in cells.text(cell) for cell in distinct)
+    if are_whole and (is_thing or _CODE_NAME.fullmatch(name)):
         return "--categories"
     # A few typing errors do not turn numbers into categories: they are reported.
     numerals = set(filter(cells.is_numeral, distinct))

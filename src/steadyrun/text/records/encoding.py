@@ -63,9 +63,8 @@ def question(
     tokenizer = layout.tokenizer
     if isinstance(asked, Completion):
         ids = with_start(tokenizer, tokenizer.encode(asked.prompt))
-        if asked.prompt.endswith(
-            " "
-        ):  # in training, that space belongs to the answer's first token
+        if asked.prompt.endswith(" "):
+            # In training, that space belongs to the answer's first token.
             joined = with_start(tokenizer, tokenizer.encode(asked.prompt + "a"))
             ids = ids[: shared_length(np.array(ids), np.array(joined))] or ids
         return Question(ids, asked.prompt, asked.answer.strip() or None)
@@ -87,9 +86,8 @@ def _version(
         sequences = [_marked(tokenizer, each.text, each.answers) for each in passages]
     elif version.answer.strip():
         text = version.prompt + version.answer
-        sequences = [
-            _enclosed(tokenizer, _marked(tokenizer, text, [(len(version.prompt), len(text))]))
-        ]
+        marked = _marked(tokenizer, text, [(len(version.prompt), len(text))])
+        sequences = [_enclosed(tokenizer, marked)]
     else:
         return []
     for sequence in sequences:

@@ -42,13 +42,11 @@ class Passage:
 
 class ChatLayout:
     def __init__(self, source: str, name: str, tokenizer: Tokenizer, date: str | None) -> None:
-        self.tokenizer, self.date = tokenizer, date or _today()
-        end = (
-            {} if tokenizer.end_id is None else {"eos_token": tokenizer.decode([tokenizer.end_id])}
-        )
+        self.tokenizer, self.date = tokenizer, date or datetime.date.today().isoformat()
+        self.end_of_text = "" if tokenizer.end_id is None else tokenizer.decode([tokenizer.end_id])
+        end = {"eos_token": self.end_of_text} if self.end_of_text else {}
         self.template = Template(source, name, {**end, **tokenizer.named_tokens}, self.date)
         self.is_plain = templates.is_plain(source)
-        self.end_of_text = end.get("eos_token", "")
 
     @classmethod
     def choose(cls, wanted: str, tokenizer: Tokenizer, date: str | None = None) -> Self:
@@ -277,10 +275,6 @@ def reasoning_in(answer: str) -> str:
 
 def _reasoning(message: Message) -> str:
     return str(message.get(REASONING) or reasoning_in(message["content"])).strip("\n")
-
-
-def _today() -> str:
-    return datetime.date.today().isoformat()
 
 
 def _calling(name: str) -> Message:

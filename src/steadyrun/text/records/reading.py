@@ -1,7 +1,7 @@
 """The rows of a table as records: OpenAI's messages, ShareGPT, Alpaca, completions and pairs."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -117,9 +117,8 @@ class _Cells:
 
     def peek(self, part: str) -> Any:
         column = self.column(part)
-        return (
-            None if column is None or _is_blank(self.row.cells[column]) else self.row.cells[column]
-        )
+        cell = None if column is None else self.row.cells[column]
+        return None if _is_blank(cell) else cell
 
     def take(self, part: str) -> Any:
         cell = self.peek(part)
@@ -278,7 +277,7 @@ def _turns(cell: Any) -> list[dict[str, Any]] | None:
     return turns if turns and any(map(is_turn, turns)) else None
 
 
-def _holds(table: Table, column: str, read: Any) -> bool:
+def _holds(table: Table, column: str, read: Callable[[Any], object]) -> bool:
     return any(read(row.cells.get(column)) for row in table.sample)
 
 

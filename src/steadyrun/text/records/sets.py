@@ -128,13 +128,12 @@ class Records:
 
     def costs(self, shares_opening: bool) -> Offsets:
         """About how many tokens each record adds to a batch."""
-        sample = [self.whole(i)[0].ids for i in range(0, len(self), len(self) // _SAMPLED + 1)]
-        common = min((shared_length(sample[0], ids) for ids in sample[1:]), default=0)
-        common *= shares_opening
-        count = np.diff(self.firsts)[self.members].clip(max=2)
-        costs: Offsets = (np.minimum(self.lengths, self.context or self.lengths) - common).clip(
-            min=1
-        ) * count
+        lengths = np.minimum(self.lengths, self.context or self.lengths)
+        if shares_opening:
+            sample = range(0, len(self), len(self) // _SAMPLED + 1)
+            first, *others = (self.whole(index)[0].ids for index in sample)
+            lengths = lengths - min((shared_length(first, ids) for ids in others), default=0)
+        costs: Offsets = lengths.clip(min=1) * np.diff(self.firsts)[self.members].clip(max=2)
         return costs
 
     @property
@@ -148,14 +147,12 @@ class Records:
 
     def describe(self) -> str:
         """What was read, in a line."""
-        notes = self.file.notes
-        read = readers.Account(*(Counter(notes.get(key)) for key in ("detected", "left out")))
+        read = readers.Account.from_notes(self.file.notes)
         kind = "preference pair" if self.is_pairs else "record"
         shape = "prompts with completions"
         if self.template:
-            shape = "chats in the " + (
-                "plain layout" if is_plain(self.template) else "chat template"
-            )
+            layout = "plain layout" if is_plain(self.template) else "chat template"
+            shape = f"chats in the {layout}"
         trained = len(self.file) - int((self.file.prompts[1::2] - self.file.prompts[::2]).sum())
         tokens = f"{counted(len(self.file), 'token')}, {trained:,} of them in answers"
         return read.describe(self.label, f"{counted(len(self), kind)}, as {shape}; {tokens}")

@@ -6,7 +6,6 @@ Each sequence is a document of that file. An empty document joins the two beside
 import dataclasses
 import itertools
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,8 +99,7 @@ class RecordSource:
                     f"{self.source.label} has no record with an answer to train on. {reasons} Give "
                     "each chat a turn of the assistant, or name the answers with --answer-column."
                 )
-            notes.update(vars(account), kinds=list(kinds), detected=read.layouts)
-            notes["left out"] = read.left_out
+            notes.update(vars(account), **read.notes, kinds=list(kinds))
             if any(kind.endswith("chat") for kind in kinds):
                 notes["template"] = layout.template.source
 
@@ -125,7 +123,8 @@ class RecordSource:
                 read.add(table.table.description, table.table.left_out)
                 continue
             file = dataclasses.replace(self.source, files=(path,)).tokens(layout.tokenizer)
-            read.add(next(iter(file.notes["detected"])), Counter(file.notes.get("left out")))
+            own = readers.Account.from_notes(file.notes)
+            read.add(next(iter(own.layouts)), own.left_out)
             if len(file.prompts):
                 for kind in file.notes.get("kinds", ["completion"]):
                     _add_kind(kinds, kind, str(path))
