@@ -16,8 +16,9 @@ from steadyrun.proof.unsaved import hook_roots
 from steadyrun.runtime import generators
 from steadyrun.runtime.torch_private import local
 from steadyrun.session.stateful import Holder, pack, stateful, unpack
-from steadyrun.step.module import fit_buffers, flags_of, has_state, non_finite, set_flags
+from steadyrun.step.module import fit_buffers, flags_of, non_finite, set_flags
 from steadyrun.step.optimizers import parameters_of
+from steadyrun.step.state import has_state
 
 Mark = dict[str, Any]
 

@@ -18,7 +18,7 @@ from steadyrun.loop.contents import load_state, pack_state
 from steadyrun.proof.digests import digest
 from steadyrun.runtime import generators, torch_private
 from steadyrun.runtime.devices import borrowed_generators
-from steadyrun.step.module import has_state
+from steadyrun.step.state import has_state
 
 _END = object()
 

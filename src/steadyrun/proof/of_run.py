@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from steadyrun.proof.unsaved import Roots, Unsaved, Watch, data_root, hook_roots
-from steadyrun.step.module import has_state
+from steadyrun.step.state import has_state
 from steadyrun.step.task import Task
 
 _REMEDY = "Name it in state=, or keep a number in a dict that is named there, or in a buffer."

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from steadyrun.proof import code
 from steadyrun.proof.digests import ATOMS, digest
 from steadyrun.runtime import generators, torch_private
-from steadyrun.step.module import has_state
+from steadyrun.step.state import has_state
 
 _OBJECTS = 20_000  # visited in one walk
 _ITEMS = 64  # sampled from one container

@@ -11,7 +11,7 @@ from steadyrun.errors import BadInput, unknown
 from steadyrun.restore.warm_start import WarmStart
 from steadyrun.session.actions import Offered
 from steadyrun.session.identity import About
-from steadyrun.step.module import has_state
+from steadyrun.step.state import has_state
 from steadyrun.step.task import Eval, Task
 from steadyrun.store.folder import Folder
 

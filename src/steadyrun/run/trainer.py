@@ -28,8 +28,9 @@ from steadyrun.shares import Adaptive
 from steadyrun.step import own_scheduler
 from steadyrun.step.evaluator import DEFAULT_BATCH_SIZE
 from steadyrun.step.feed import Feed
-from steadyrun.step.module import TrainModule, has_state
+from steadyrun.step.module import TrainModule
 from steadyrun.step.plan import FUNCTION, Plan
+from steadyrun.step.state import has_state
 from steadyrun.step.task import sort_result
 from steadyrun.step.update import Outcome
 

@@ -12,7 +12,7 @@ import torch
 
 from steadyrun.errors import BadInput
 from steadyrun.runtime import generators
-from steadyrun.step.module import has_state
+from steadyrun.step.state import has_state
 
 _KIND = "steadyrun:kind"  # marks a dict that stands for another type
 _PLACES = (torch.Tensor, np.ndarray, list, dict, set, deque)

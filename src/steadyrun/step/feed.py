@@ -20,7 +20,7 @@ from steadyrun.runtime.world import World
 from steadyrun.shares import Adaptive
 from steadyrun.step.plan import FUNCTION, Plan, micro_batch_size
 from steadyrun.step.progress import Progress
-from steadyrun.step.task import RatedTask, Task, counted
+from steadyrun.step.task import Task, counted
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -110,8 +110,9 @@ class Feed:
             progress.epochs_before, progress.epochs = progress.epochs, epochs
         progress.examples[name] = progress.examples.get(name, 0) + examples
         so_far = sum(progress.examples.values())
-        if isinstance(task := self.tasks[name], RatedTask):
-            total = sum(self._world.gather(sum(map(task.rate_count, fetched.values()))))
+        # A recipe's logged rate may count more than the mean is over, such as prompts' tokens.
+        if rate_count := getattr(self.tasks[name], "_rate_count", None):
+            total = sum(self._world.gather(sum(map(rate_count, fetched.values()))))
         return Work(progress.step, name, request, micros, examples, so_far, total, shares)
 
     def request(self, name: str, plan: Plan, progress: Progress) -> Request:

@@ -243,10 +243,6 @@ def non_finite(tensors: Iterable[torch.Tensor]) -> set[int]:
     return {number for number in doubtful if not parts[number].isfinite().all()}
 
 
-def has_state(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-
-
 def _enter_train_mode(model: nn.Module) -> None:
     """Call `train()`, which may be the model's own. Parts that the user put in eval mode stay."""
     left = [part for part in model.modules() if model.training and not part.training]

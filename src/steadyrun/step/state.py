@@ -70,3 +70,7 @@ class TrainState:
         self.guard, self.best = Guard(**saved["guard"]), Best(**saved["best"])
         self.loss_scale = LossScale(**saved["loss_scale"])
         self.unsaved = False
+
+
+def has_state(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")

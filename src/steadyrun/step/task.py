@@ -47,13 +47,6 @@ class Task:
             object.__setattr__(self, "optimizers", tuple(names))
 
 
-@dataclass(frozen=True, kw_only=True)
-class RatedTask(Task):
-    """For recipes whose logged rate counts more than the mean is over, such as prompts' tokens."""
-
-    rate_count: Callable[[Any], float]
-
-
 @dataclass(frozen=True)
 class Eval:
     """Data to score. `loss`, `count` and `collate` default to those of `task`.
