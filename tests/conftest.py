@@ -1,3 +1,6 @@
+import compileall
+import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -17,15 +20,34 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_sessionstart(session):
+    # Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package.
+    compileall.compile_dir(support.ROOT / "src", quiet=1)
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # what the imports made stays, and a full collection would walk it all
+
+
 @pytest.fixture(autouse=True)
 def plots(request, monkeypatch):
     if request.config.getoption("no_plots") and not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("steadyrun.store.plot.draw", lambda folder: b"picture")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def caches(tmp_path_factory):
+    """Names for new caches. Fixtures that outlive a test share one, and never use the user's."""
+    folder = tmp_path_factory.mktemp("caches")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEADYRUN_CACHE", str(folder / "shared"))
+        yield (folder / str(number) for number in itertools.count())
+
+
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("STEADYRUN_CACHE", str(tmp_path_factory.mktemp("cache")))
+def private_cache(caches, monkeypatch):
+    (folder := next(caches)).mkdir()
+    monkeypatch.setenv("STEADYRUN_CACHE", str(folder))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from steadyrun.control import lock
 from steadyrun.control.status import Status, publish
 from steadyrun.store.folder import Folder
 from tests import toy
+from tests.durability.processes import Child, train
 from tests.support import cli, rows
 from tests.web.runs import journal_set, make_run
 
@@ -132,6 +133,7 @@ def test_a_bad_folder_is_bad_input(tmp_path):
     assert "not a run folder" in outcome.err and outcome.out == ""
 
 
+@pytest.mark.slow
 def test_nothing_slow_is_imported(tmp_path):
     runs = [str(make_run(tmp_path / state, state=state)) for state in ("finished", "running")]
     words = ["-X", "importtime", "-m", "steadyrun", "status", *runs]
@@ -141,11 +143,13 @@ def test_nothing_slow_is_imported(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_trainer_is_told_from_a_live_one(tmp_path, spawn):
+def test_a_killed_trainer_is_told_from_a_live_one(tmp_path):
     run = tmp_path / "run"
-    trainer = spawn(*toy.command(run, steps=10**6, delay=0.01))
-    trainer.until_step(run, 5)
-    assert cli("status", run, "--json").json["state"] == "running"
-    trainer.kill_group()
+    trainer = Child(tmp_path / "output.txt", train, [run], {"steps": 10**6, "hold_at": 50})
+    try:
+        trainer.until_step(run, 5)
+        assert cli("status", run, "--json").json["state"] == "running"
+    finally:
+        trainer.kill_group()
     record, last = cli("status", run, "--json").json, rows(run)[-1]
     assert (record["state"], record["step"], record["loss"]) == ("dead", last["step"], last["loss"])

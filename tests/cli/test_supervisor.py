@@ -14,6 +14,7 @@ import pytest
 
 from tests import support
 from tests.ranks.hosts import children
+from tests.recipes import killing
 
 pytestmark = pytest.mark.slow
 
@@ -156,7 +157,7 @@ def text(tmp_path):
 
 
 def train(text, run, flags):
-    tiny = "--layers 1 --width 16 --heads 2 --context 16 --model scratch" * ("--model" not in flags)
+    tiny = "" if "--model" in flags else "--layers 1 --width 16 --context 16 --model scratch"
     rest = f"{tiny} --batch-size 4 --log-every 1 --sample-tokens 4 {flags}"
     return "train", "lm", text, "--run", run, *rest.split()
 
@@ -182,6 +183,7 @@ def test_a_real_run_outlives_a_pause_a_freeze_and_signals(spawn, text, tmp_path)
     assert "Traceback" not in process.finish(130)
     assert support.saved_bytes(run)[0] == support.rows(run)[-1]["step"]
     assert [is_gone(pid) for pid in workers] == [True] * 4
+    assert "same bits" in killing.finish(("replay", run, tmp_path / "again"), ranks=2)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +197,7 @@ def test_bad_input_and_divergence_are_not_restarted(spawn, text, tmp_path, flags
     assert "died" not in output
 
 
-def test_nproc_trains_a_partly_frozen_model_sharded_and_samples(spawn, text, tmp_path):
+def test_two_ranks_train_a_partly_frozen_model_sharded_and_sample(text, tmp_path):
     support.cli(*train(text, base := tmp_path / "base", "--steps 1"))
     support.cli("export", base, tmp_path / "model")
     flags = (
@@ -203,7 +205,7 @@ def test_nproc_trains_a_partly_frozen_model_sharded_and_samples(spawn, text, tmp
     )
     support.cli(*train(text, one := tmp_path / "one", flags))
     two = tmp_path / "two"
-    spawn("-m", "steadyrun", *train(text, two, f"{flags} --nproc 2 --parallel fsdp")).finish()
+    killing.finish(train(text, two, f"{flags} --nproc 2 --parallel fsdp"), ranks=2)
 
     for mine, single in zip(support.curve(two), support.curve(one), strict=True):
         assert mine == pytest.approx(single, rel=1e-3)

@@ -266,6 +266,7 @@ def test_an_export_into_the_working_folder_keeps_that_folder(tmp_path, train, mo
     assert not any(name.startswith(".") for name in names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["| true", ">&-"])
 def test_damage_is_status_1_though_nobody_reads_the_list(tmp_path, output):
     toy.run(tmp_path, steps=1).fit()

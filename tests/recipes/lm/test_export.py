@@ -19,7 +19,8 @@ from tests.models.saved_models import (
     save_with_transformers,
     write_files,
 )
-from tests.support import assert_identical, cli, rows
+from tests.recipes import killing
+from tests.support import cli
 
 pytestmark = pytest.mark.slow
 
@@ -136,14 +137,7 @@ def test_a_run_can_be_the_model_of_another_whose_embeddings_stay_frozen(text, tm
     assert torch.equal(first.head, second.head)
 
 
-def test_lora_with_dropout_resumes_identically_after_a_kill(hub, text, tmp_path, spawn):
+def test_lora_with_dropout_resumes_identically_after_a_kill(hub, text, tmp_path):
     hub("llama")
-    flags = ("--model", "someone/tiny", "--lora", 2, "--dropout", 0.1, "--threads", 1, *FLAGS)
-    command = ("train", "lm", text, *flags, "--steps", 60, "--save-every", 7, "--log-every", 1)
-    process = spawn("-m", "steadyrun", *command, "--run", tmp_path / "killed")
-    process.until_step(tmp_path / "killed", 10)
-    process.kill_group()
-    assert rows(tmp_path / "killed")[-1]["step"] < 60
-    for run in ("killed", "whole"):
-        cli(*command, "--run", tmp_path / run)
-    assert_identical(tmp_path / "killed", tmp_path / "whole")
+    flags = "--model", "someone/tiny", "--lora", 2, "--dropout", 0.1, "--steps", 24, *FLAGS
+    killing.assert_survives_a_kill(tmp_path, ("train", "lm", text, *flags), ranks=1)

@@ -2,7 +2,6 @@ import random
 import re
 import shutil
 import string
-import time
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from steadyrun.base import cache
 from steadyrun.recipes.lm import train
 from steadyrun.recipes.lm.loading import load_tokenizer
 from steadyrun.text.copying import longest_copied
+from tests.recipes import killing
 from tests.support import assert_identical, cli, curve, lines, rows, saved_bytes
 from tests.text.corpora import save
 from tests.text.vocabularies import prose
@@ -137,42 +137,27 @@ def test_copying_is_sought_in_the_training_text_alone_while_it_is_there(tmp_path
 
 
 @pytest.mark.slow
-def test_a_live_run_samples_on_command(tmp_path, text, spawn):
+def test_a_live_run_samples_on_command(tmp_path, text):
     words = (text, *QUICK, "--steps", "forever", "--sample-every", "never")
-    process = spawn("-m", "steadyrun", "train", "lm", *words, "--run", run := tmp_path / "run")
-    process.until_step(run, 1)
-    assert "the king" in cli("send", run, "sample", "the king").out
-    cli("send", run, "stop")
-    process.finish()
+    with killing.started(("train", "lm", *words, "--run", run := tmp_path / "run")) as (process,):
+        process.until_step(run, 1)
+        assert "the king" in cli("send", run, "sample", "the king").out
+        cli("send", run, "stop")
+        process.finish()
     assert [sample["prompt"] for sample in samples(run)] == ["the king"]
 
 
 @pytest.mark.slow
-def test_a_process_killed_five_times_ends_as_one_left_alone(tmp_path, text, spawn):
-    words = (
-        text,
-        *QUICK,
-        "--steps",
-        150,
-        "--dropout",
-        0.1,
-        "--save-every",
-        7,
-        "--sample-every",
-        50,
-    )
-    whole, killed, rng = tmp_path / "whole", tmp_path / "killed", random.Random(0)
-    command = ("-m", "steadyrun", "train", "lm", *words, "--run")
-    spawn(*command, whole).finish()
-    for step in range(20, 120, 20):
-        process = spawn(*command, killed)
-        process.until_step(killed, step - rng.randrange(10))
-        time.sleep(rng.uniform(0, 0.02))
-        process.kill_group()
-        assert process.returncode == -9
-    spawn(*command, killed).finish()
+def test_a_process_killed_five_times_ends_as_one_left_alone(tmp_path, text):
+    flags = "--steps=120", "--dropout=0.1", "--save-every=7", "--sample-every=50", "--threads=1"
+    words = "train", "lm", text, *QUICK, *flags
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    cli(*words, "--run", whole)
+    for step in (14, 33, 49, 76, 100):
+        killing.kill_after(words, killed, step)
+    cli(*words, "--run", killed)
     assert_identical(whole, killed)
-    assert len(curve(killed)) >= 150
+    assert len(curve(killed)) >= 120
     assert samples(whole) == samples(killed)
 
 

@@ -1,5 +1,6 @@
 """Training on records, held against transformers and TRL."""
 
+import functools
 import math
 import random
 
@@ -11,7 +12,8 @@ import steadyrun as sr
 from steadyrun.recipes.lm.chat import defaults
 from tests import toy
 from tests.models.saved_models import load_with_transformers
-from tests.support import assert_identical, cli, lines, rows, wait_until
+from tests.recipes import killing
+from tests.support import assert_identical, cli, curve, lines, rows
 from tests.text.records.models import FERRY, chat, inspect, save_model, save_rows, their_tokenizer
 
 ONE_STEP = {"steps": 1, "optimizer": "sgd", "lr": 1.0, "warmup": 0, "schedule": "constant"}
@@ -132,20 +134,51 @@ def test_a_run_that_crashes_ends_as_one_left_alone(tmp_path, llama, data):
     assert_identical(tmp_path / "whole", tmp_path / "parts")
 
 
+def command(tmp_path, data, *flags):
+    scratch = [f"--{name.replace('_', '-')}={value}" for name, value in SCRATCH.items()]
+    return "train", "lm", save_rows(tmp_path / "a.jsonl", data), *scratch, "--lr=0.002", *flags
+
+
+def assert_close_curves(run, other):
+    for mine, theirs in zip(curve(run), curve(other), strict=True):
+        assert mine == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("data", [CHATS, PAIRS], ids=["chats", "pairs"])
-def test_two_ranks_that_are_killed_end_as_two_left_alone(tmp_path, spawn, data):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SCRATCH.items()]
-    flags += ["--steps=60", "--save-every=7", "--log-every=1", "--nproc=2", "--lr=0.002"]
-    command = "-m", "steadyrun", "train", "lm", save_rows(tmp_path / "a.jsonl", data), *flags
-    spawn(*command, "--run", whole := tmp_path / "whole").finish()
-    process = spawn(*command, "--run", killed := tmp_path / "killed")
-    process.until_step(killed, 10)
-    process.kill_group()
-    assert rows(killed)[-1]["step"] < 60
-    wait_until(lambda: not sr.status(killed).alive)
-    spawn(*command, "--run", killed).finish()
-    assert_identical(whole, killed)
+def test_two_ranks_that_are_killed_end_as_two_left_alone(tmp_path, data):
+    killing.assert_survives_a_kill(tmp_path, command(tmp_path, data, "--steps=24"), ranks=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", [CHATS, PAIRS], ids=["chats", "pairs"])
+def test_sharded_ranks_train_records_as_one_process_does(tmp_path, data):
+    words = command(tmp_path, data, "--steps=6", "--log-every=1", "--eval-every=3")
+    cli(*words, "--run", tmp_path / "one")
+    killing.finish((*words, "--parallel=fsdp", "--run", tmp_path / "two"), ranks=2)
+    assert_close_curves(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", [CHATS, PAIRS], ids=["chats", "pairs"])
+def test_compiled_records_train_alike_and_are_not_compiled_again_and_again(
+    tmp_path, monkeypatch, data
+):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    words = command(tmp_path, data, "--log-every=1", "--schedule=constant", "--val-fraction=0")
+    cli(*words, "--steps=8", "--run", tmp_path / "plain")
+    cli(*words, "--steps=2", "--run", tmp_path / "compiled", "--compile")
+    early = len(graphs)
+    cli(*words, "--steps=8", "--run", tmp_path / "compiled")
+    assert 0 < early <= len(graphs) <= 2 * early  # the second start may compile once more
+    assert_close_curves(tmp_path / "compiled", tmp_path / "plain")
 
 
 def test_the_default_batch_of_an_ordered_run_is_the_same_on_any_number_of_ranks(

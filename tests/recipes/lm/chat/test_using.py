@@ -36,9 +36,7 @@ def learnt(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("learnt")
     model, data = save_model(folder / "base", request.param), save_rows(folder / "a.jsonl", CHATS)
     options = {"steps": 80, "lr": 0.01, "val": data, "best": "val/exact_match:max"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STEADYRUN_CACHE", str(folder / "cache"))
-        sr.train("lm", data, run=folder / "run", model=model, eval_every=80, **options | QUIET)
+    sr.train("lm", data, run=folder / "run", model=model, eval_every=80, **options | QUIET)
     return folder / "run", sr.export(folder / "run", folder / "out"), data
 
 
