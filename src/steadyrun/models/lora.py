@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from steadyrun.errors import BadInput, require
+from steadyrun.models import lean
 from steadyrun.models.gpt2 import GPT2
 from steadyrun.models.kernels.matmul import Linear
 from steadyrun.models.resizing import Model
@@ -57,6 +58,7 @@ def add(
         raise BadInput(f"peft cannot adapt this model: {error}\nLeave out --lora.") from None
     except RuntimeError as error:
         raise BadInput(f"Cannot add adapters of rank {rank:,}: {error}\nLower --lora.") from None
+    lean.use_kernels(model, _peft().tuners.lora.Linear)
     if any(map(_is_adapted, _ends(model)[1:])):
         model.has_plain_head = False  # the fused loss would read the matrix and pass the adapter by
 

@@ -118,7 +118,8 @@ class Tree:
         self, number: int, queries: Tensor, keys: Tensor, values: Tensor, rate: float, scale: float
     ) -> Tensor:
         block = self.blocks[number]
-        keys, values = (_for_each_head(part, queries) for part in (keys, values))
+        if rate or not queries.is_cpu:  # those kernels need keys for each head
+            keys, values = (_for_each_head(part, queries) for part in (keys, values))
         if block.is_causal:  # blank queries stand in for the ancestors
             blanks = block.keys - block.queries
             queries = F.pad(queries, (0, 0, blanks, 0))
@@ -129,7 +130,15 @@ class Tree:
             own = seen[-block.queries :, None]
             mask = _additive((seen <= own) & (own < self.ends[seen]), queries.dtype)
             self._masks[number, queries.dtype] = mask
-        return F.scaled_dot_product_attention(queries, keys, values, mask, rate, scale=scale)
+        return F.scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            mask,
+            rate,
+            scale=scale,
+            enable_gqa=keys.shape[1] < queries.shape[1],
+        )
 
 
 class Growing:

@@ -31,6 +31,8 @@ PACKABLE = frozenset(
         *("gemma", "gemma3_text", "phi", "phi3", "olmo", "olmo2", "granite", "gpt_neox"),
     }
 )
+# These have Llama's block: RMS norms, rotary angles and a gated MLP.
+_LLAMAS = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
 # Beyond these lengths a model attends otherwise, or changes its rotary angles.
 _REACHES = ("sliding_window", "original_max_position_embeddings")
 
@@ -162,9 +164,17 @@ class Wrapper(LanguageModel):
         return states[:, -tokens.shape[1] :]
 
     @property
-    def packing_limit(self) -> int:
+    def is_llama(self) -> bool:
+        return self._is_among(_LLAMAS)
+
+    def _is_among(self, kinds: frozenset[str]) -> bool:
+        """A model that brings its own code may be anything, whatever it is called."""
         is_stock = type(self.net).__module__.startswith("transformers.")
-        if not (is_stock and self.net.config.model_type in PACKABLE):
+        return is_stock and self.net.config.model_type in kinds
+
+    @property
+    def packing_limit(self) -> int:
+        if not self._is_among(PACKABLE):
             return 0
         return min(getattr(self.config, name, None) or self.positions for name in _REACHES)
 

@@ -32,10 +32,11 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 def causal_attention(
     queries: Tensor, keys: Tensor, values: Tensor, rate: float, scale: float
 ) -> Tensor:
-    """Each tensor is [batch, heads, length, head width]."""
+    """Each tensor is [batch, heads, length, head width]. With no dropout, heads may share keys."""
     if rate == 0 or not is_eager_on_cpu(queries):
+        shares = keys.shape[1] < queries.shape[1]
         return F.scaled_dot_product_attention(
-            queries, keys, values, dropout_p=rate, is_causal=True, scale=scale
+            queries, keys, values, dropout_p=rate, is_causal=True, scale=scale, enable_gqa=shares
         )
     exact = torch.promote_types(queries.dtype, torch.float32)
     parts = (part.flatten(0, 1).to(exact) for part in (queries * scale, keys, values))

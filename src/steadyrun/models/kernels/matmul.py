@@ -73,7 +73,7 @@ class Function(torch.autograd.Function):
 class _OneDNNLinear(Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         # The operator takes a matrix by rows or by columns; other strides make it crawl.
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         return _onednn_linear(inputs, dense, bias)

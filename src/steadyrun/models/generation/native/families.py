@@ -13,8 +13,6 @@ from steadyrun.models.generation.native.layers import Matrix, address
 from steadyrun.models.gpt2 import GPT2
 from steadyrun.models.wrapper import Wrapper
 
-LLAMAS = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3"})
-
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), structs.GELU_TANH),
     **dict.fromkeys(("silu", "swish"), structs.SILU),
@@ -42,7 +40,7 @@ def describe(model: LanguageModel, longest: int) -> Network | None:
     try:
         if type(model) is GPT2:
             return _gpt2(model, _Parts())
-        if isinstance(model, Wrapper):
+        if isinstance(model, Wrapper) and model.is_llama:
             return _llama(model, _Parts(), longest)
     except _Unsupported:
         pass
@@ -124,7 +122,6 @@ def _gpt2(model: GPT2, parts: _Parts) -> Network:
 
 def _llama(model: Wrapper, parts: _Parts, longest: int) -> Network:
     config, body = model.net.config, model.net.base_model
-    _need(type(model.net).__module__.startswith("transformers.") and config.model_type in LLAMAS)
     _need(longest <= (getattr(config, "sliding_window", None) or longest))
     _need(body.rotary_emb.rope_type in _FIXED_ANGLES and config.hidden_act in _ACTIVATIONS)
     head_size = body.layers[0].self_attn.head_dim
