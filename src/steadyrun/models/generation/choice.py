@@ -1,5 +1,7 @@
 """From logits to the next tokens, as a pure function."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,25 +14,26 @@ _COLDEST = 1e-30  # a lower temperature would round to 0
 def choose(logits: Tensor, seen: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
     """One token for each row of `logits`, given the tokens `seen` and a draw from [0, 1) each."""
     logits = penalise(logits.float(), seen, sampling.repetition_penalty)
+    tokens = None
+    if sampling.temperature > 0 and 0 < sampling.candidates < logits.shape[-1]:
+        logits, tokens = logits.topk(sampling.candidates)  # a NaN counts as the largest
     best = logits.amax(-1, keepdim=True)
-    if not best.isfinite().all():
+    if not all(math.isfinite(value) for (value,) in best.tolist()):
         raise Error(
             "The model's logits are not finite. Try --precision fp32, or an earlier checkpoint."
         )
     if sampling.temperature == 0:
         return logits.argmax(-1)
 
-    tokens = torch.arange(logits.shape[-1], device=logits.device).expand_as(logits)
-    if 0 < sampling.candidates < logits.shape[-1]:
-        logits, tokens = logits.topk(sampling.candidates)
     chances = ((logits - best) / max(sampling.temperature, _COLDEST)).softmax(-1)
     if sampling.top_p is not None and sampling.top_p < 1:
         chances, order = _nucleus(chances, sampling.top_p)
-        tokens = tokens.gather(-1, order)
+        tokens = order if tokens is None else tokens.gather(-1, order)
     running = chances.cumsum(-1)
     # The mark is above 0 and at most the total, so a token with no chance is never drawn.
     mark = (1 - draws[:, None]).to(running) * running[:, -1:]
-    return tokens.gather(-1, (running < mark).sum(-1, keepdim=True))[:, 0]
+    drawn = (running < mark).sum(-1, keepdim=True)
+    return (drawn if tokens is None else tokens.gather(-1, drawn))[:, 0]
 
 
 def penalise(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
-from numpy import float32
+from numpy import float32, rint
 
 from steadyrun.models.generation.native import structs
 from steadyrun.models.generation.native import vectors as v
@@ -23,7 +23,8 @@ Struct = Any
 # Sums may be reordered. Infinities and NaNs still reach the logits, where they are reported.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 
-_AHEAD = 1024  # bytes that are prefetched in each stream of weights
+_AHEAD = 4096  # bytes that are prefetched in each stream of weights
+_SERIES = tuple(float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))  # of 2**x
 _BLOCK_BYTES = ctypes.sizeof(structs.Block)
 _block_at, _forward_at = v.struct_at(structs.Block), v.struct_at(structs.Forward)
 _product_at = v.struct_at(structs.Product)
@@ -147,7 +148,7 @@ def _attend(
         best = max(best, scores[place])
     whole = float32(0)
     for place in range(seen):
-        scores[place] = math.exp(scores[place] - best)
+        scores[place] = _exp(scores[place] - best)
         whole += scores[place]
     for i in range(0, size, LANES):
         mixed = v.filled(0)
@@ -168,9 +169,10 @@ def _mlp(job: Struct, block: Struct, thread: _Thread) -> None:
         _multiply(block.ungated, thread.inputs, count, ungated, False, thread)
     first, end = _share(inner, thread)  # what this thread has just computed
     for token in range(count):
-        for i in range(token * inner + first, token * inner + end):
-            value = _activate(activated[i], job.activation)
-            activated[i] = value * ungated[i] if block.ungated.rows else value
+        own, factors = activated + token * inner + first, ungated + token * inner + first
+        _activate(own, end - first, job.activation)
+        for i in range(end - first if block.ungated.rows else 0):
+            own[i] *= factors[i]
     v.call(job.team.barrier)
 
     _multiply(block.down, activated, count, hidden, True, thread)
@@ -178,16 +180,33 @@ def _mlp(job: Struct, block: Struct, thread: _Thread) -> None:
 
 
 @_compiled
-def _activate(x: Any, kind: int) -> Any:
+def _activate(values: Pointer, count: int, kind: int) -> None:
     one = float32(1)
     if kind == structs.RELU:
-        return float32(0) if x < 0 else x
-    if kind == structs.GELU:
-        return x * float32(0.5) * (one + math.erf(x * float32(0.5**0.5)))
-    logit = x
-    if kind == structs.GELU_TANH:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        logit = float32(2 * (2 / math.pi) ** 0.5) * (x + float32(0.044715) * x * x * x)
-    return x / (one + math.exp(-logit))
+        for i in range(count):
+            values[i] = float32(0) if values[i] < 0 else values[i]
+    elif kind == structs.GELU:
+        for i in range(count):
+            values[i] *= float32(0.5) * (one + math.erf(values[i] * float32(0.5**0.5)))
+    else:  # SiLU, or GELU by tanh, where (1 + tanh(u)) / 2 is the sigmoid of 2u
+        is_silu = kind == structs.SILU
+        slope = one if is_silu else float32(2 * (2 / math.pi) ** 0.5)
+        bend = float32(0) if is_silu else float32(0.044715)
+        for i in range(count):
+            x = values[i]
+            values[i] = x / (one + _exp(-slope * (x + bend * x * x * x)))
+
+
+@_compiled
+def _exp(x: Any) -> Any:
+    """Unlike the C library's, this one is vectorised in a loop. A NaN stays one."""
+    power = x * float32(1 / math.log(2))
+    power = float32(-127) if power < float32(-127) else power
+    power = float32(128) if power > float32(128) else power
+    whole, result = rint(power), float32(0)
+    for coefficient in _SERIES:
+        result = result * (power - whole) + coefficient
+    return result * v.power_of_two(whole)
 
 
 @_compiled
@@ -271,11 +290,10 @@ def _multiply_rows(
             x = inputs + token * columns
             sum_a = sum_b = sum_c = sum_d = v.filled(0)
             for i in range(0, columns, LANES):
-                if i % v.per_cache_line(weights) == 0:
-                    v.prefetch(a + i, _AHEAD)
-                    v.prefetch(b + i, _AHEAD)
-                    v.prefetch(c + i, _AHEAD)
-                    v.prefetch(d + i, _AHEAD)
+                v.prefetch(a + i, _AHEAD)
+                v.prefetch(b + i, _AHEAD)
+                v.prefetch(c + i, _AHEAD)
+                v.prefetch(d + i, _AHEAD)
                 factors = v.load(x + i)
                 sum_a = v.multiply_add(v.load(a + i), factors, sum_a)
                 sum_b = v.multiply_add(v.load(b + i), factors, sum_b)

@@ -158,4 +158,4 @@ def _fix_layers(model: LanguageModel, *, int8: bool) -> None:
             continue
         matrix = Matrix.of(layer)
         if matrix and matrix.stored.numel() >= _SMALLEST_LAYER:
-            model.set_submodule(name, FixedLinear(fixed(matrix)))
+            model.set_submodule(name, FixedLinear(fixed(matrix)).train(layer.training))

@@ -127,22 +127,29 @@ def total(_typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def power_of_two(_typing: Any, _exponent: Any) -> Any:
+    """For a whole number from -127 to 128, given as a float. The two ends give 0 and infinity."""
+
+    def emit(builder: Any, exponent: Any) -> Any:
+        # This sum holds the biased exponent in its lowest bits.
+        biased = builder.bitcast(builder.fadd(exponent, ir.FloatType()(2.0**23 + 127)), _I32)
+        return builder.bitcast(builder.shl(biased, _I32(23)), ir.FloatType())
+
+    return _emitting(types.float32(types.float32), emit)
+
+
+@intrinsic
 def prefetch(_typing: Any, pointer: Any, _distance: Any) -> Any:
     """Ask for the memory that lies a number of bytes ahead. Any address is harmless."""
 
     def emit(builder: Any, start: Any, distance: Any) -> None:
         ahead = builder.gep(builder.bitcast(start, _BYTES), [distance])
-        for_reading, into_every_cache, as_data = _I32(0), _I32(3), _I32(1)
-        how = (for_reading, into_every_cache, as_data)
+        # The first cache has few places for what is on its way, and is slower than no prefetch.
+        for_reading, into_second_cache, as_data = _I32(0), _I32(2), _I32(1)
+        how = (for_reading, into_second_cache, as_data)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, *how)
 
     return _emitting(types.void(pointer, types.int64), emit)
-
-
-@intrinsic
-def per_cache_line(_typing: Any, pointer: Any) -> Any:
-    count = ir.IntType(64)(512 // pointer.dtype.bitwidth)
-    return _emitting(types.int64(pointer), lambda _builder, _pointer: count)
 
 
 def _caller(result: Any, returned: Any) -> Any:
