@@ -79,8 +79,10 @@ def scratch(kind: type, called_first: frozenset[str]) -> frozenset[str]:
     return frozenset(written - read | given)
 
 
-def _globals_of(code: CodeType) -> set[str]:
-    return {i.argval for i in _instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+@functools.lru_cache(maxsize=512)
+def _globals_of(code: CodeType) -> frozenset[str]:
+    loads = ("LOAD_GLOBAL", "LOAD_NAME")
+    return frozenset(i.argval for i in _instructions(code) if i.opname in loads)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
