@@ -10,6 +10,7 @@ import errno
 import itertools
 import random
 import shutil
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -28,6 +29,7 @@ from tests.support import cli, curve, journal, saved_bytes, wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 SETTINGS = {"steps": 5, "batch_size": 4, "save_every": 2, "eval_every": 3, "keep": 1, "ema": 0.9}
+CRASHES = (4, None)  # the step at which each of the two starts ends in a crash
 ABOUT = sr.About(assets={"vocabulary.txt": b"a b c"})
 SOURCE = toy.Augmented(7)
 DATA = torch.utils.data.TensorDataset(SOURCE.x, SOURCE.y)  # the quickest kind to read
@@ -62,8 +64,8 @@ class Script:
             assert crash_at
 
     def play(self, root):
-        self.fit(root, crash_at=4)
-        self.fit(root)
+        for crash_at in CRASHES:
+            self.fit(root, crash_at)
 
 
 def outcome(root):
@@ -76,9 +78,10 @@ def outcome(root):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def quick_inbox():
+def short_waits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(watcher, "_POLL_SECONDS", 0.005)
+        patch.setattr(files, "pause", lambda seconds: time.sleep(0.002))
         yield
 
 
@@ -116,9 +119,8 @@ ENDS = {
 }
 
 
-@pytest.mark.parametrize("end", ENDS)
-def test_the_run_ends_identical_after_this_at_every_operation(tmp_path, expected, end):
-    sweep(tmp_path / "disk", expected, end)
+def test_the_run_ends_identical_after_each_of_these_at_every_operation(tmp_path, expected):
+    sweep(tmp_path / "disk", expected, *ENDS)
 
 
 def test_the_sweep_notices_a_missing_sync(tmp_path, expected, monkeypatch):
@@ -132,18 +134,21 @@ def test_the_sweep_notices_a_missing_sync(tmp_path, expected, monkeypatch):
     assert failure.value.__notes__[0].startswith("At Operation")
 
 
-def sweep(root, expected, end):
+def sweep(root, expected, *ends):
+    """Different ends often leave the same folder, which is tried once."""
     root.mkdir()
     script, recorder, images = Script(), disk.Recorder(root), {}
 
     def observe(operation):
-        images[recorder.image(*ENDS[end])] = operation, script.acknowledged, script.saved
+        for end in ends:
+            image = recorder.image(*ENDS[end])
+            images[image] = f"{operation}, by {end}", script.acknowledged, script.saved
 
     with recorder.recording(observe):
         script.play(root)
     assert outcome(root) == expected
     assert (root / "runs/run/aside/later").is_dir()
-    assert len(images) > 25
+    assert len(images) > 25 * len(ends)
 
     for image, (operation, acknowledged, saved) in images.items():
         shutil.rmtree(root)
@@ -157,60 +162,67 @@ def sweep(root, expected, end):
 
 
 def operations(root, names):
-    """Those of one run, but for the polling of the inbox, which is not the same in any two."""
-    script, seen = Script(), []
+    """Those of each start, but for the polling of the inbox, which is not the same in any two."""
+    script, starts = Script(), []
     root.mkdir()
-    with disk.before(root, lambda operation: script.sending or seen.append(operation)):
-        script.play(root)
-    polls = {op for op in seen if op.name in disk.READS and "inbox" in op.path and op.number > 1}
-    return [op for op in seen if op.name in names and op not in polls]
+    for crash_at in CRASHES:
+        starts.append([])
+        with disk.before(root, lambda operation: script.sending or starts[-1].append(operation)):
+            script.fit(root, crash_at)
+
+    def is_poll(op):
+        return op.name in disk.READS and "inbox" in op.path and op.number > 1
+
+    return [[op for op in seen if op.name in names and not is_poll(op)] for seen in starts]
 
 
-@pytest.mark.parametrize("outage", [1, 4])
-def test_the_run_goes_on_and_ends_identical_when_any_write_fails(tmp_path, expected, outage):
+@pytest.mark.parametrize(("outage", "stride"), [(1, 1), (4, 7)])
+def test_the_run_goes_on_and_ends_identical_when_any_write_fails(
+    tmp_path, expected, outage, stride
+):
     """With an outage of 4, so do the next three writes: the clean-up and the retry among them."""
-    root, met = tmp_path / "disk", 0
-    targets = operations(root, disk.WRITES)[:: 1 if outage == 1 else 7]
-    for target in targets:
-        met += bool(fail_at(root, target, disk.WRITES, outage, errno.ENOSPC, Script.play))
-        with blaming(target):
-            assert outcome(root) == expected
-    assert met > 0.9 * len(targets) > 30
-    print(f"{met} of {len(targets)} operations")
+    fail_each(tmp_path / "disk", expected, disk.WRITES, errno.ENOSPC, Script.fit, outage, stride)
 
 
 def test_a_read_that_fails_costs_nothing(tmp_path, expected):
-    def play(script, root):
+    def fit(script, root, crash_at):
         try:
-            script.play(root)
+            script.fit(root, crash_at)
         except (OSError, sr.Error):  # a start may give up, but only before it has trained
             assert not journal(root / "runs/run", "end")
-            script.fit(root)
+            script.fit(root, crash_at)
 
-    root, met = tmp_path / "disk", 0
-    for target in (targets := operations(root, disk.READS)):
-        met += bool(fail_at(root, target, disk.READS, 1, errno.EIO, play))
-        with blaming(target):
-            assert outcome(root) == expected
-    assert met > 0.9 * len(targets) > 30
+    fail_each(root := tmp_path / "disk", expected, disk.READS, errno.EIO, fit)
     cli("checkpoints", root / "runs/run", "--verify")
-    print(f"{met} of {len(targets)} operations")
 
 
-def fail_at(root, target, names, outage, code, play):
-    shutil.rmtree(root)
-    root.mkdir()
-    script, left = Script(), iter(())
+def fail_each(root, expected, names, code, fit, outage=1, stride=1):
+    """Each run tries one operation of its first start, and one of its second."""
+    starts, met = [seen[::stride] for seen in operations(root, names)], 0
+    for targets in itertools.zip_longest(*starts):
+        shutil.rmtree(root)
+        root.mkdir()
+        script = Script()
+        with blaming(targets):
+            for crash_at, target in zip(CRASHES, targets, strict=True):
+                with disk.failing(root, outage_from(target, outage, names, script), code) as failed:
+                    fit(script, root, crash_at)
+                met += bool(failed)
+            assert outcome(root) == expected
+    assert met > 0.9 * sum(map(len, starts)) > 30
+    print(f"{met} of {[len(targets) for targets in starts]} operations")
+
+
+def outage_from(target, length, names, script):
+    left = iter(())
 
     def when(operation):
         nonlocal left
         if operation == target:
-            left = itertools.repeat(True, outage)
+            left = itertools.repeat(True, length)
         return operation.name in names and not script.sending and next(left, False)
 
-    with blaming(target), disk.failing(root, when, code) as failed:
-        play(script, root)
-    return failed
+    return when
 
 
 @contextlib.contextmanager
