@@ -9,7 +9,7 @@ from steadyrun.control.changes import LIVE
 from steadyrun.models.generation.sampling import Engine, Sampling
 from steadyrun.readers.settings import Reading
 from steadyrun.recipes.job import Common
-from steadyrun.recipes.launch import choices
+from steadyrun.recipes.launch import api, choices
 from steadyrun.recipes.launch.registry import RECIPES
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
@@ -25,6 +25,7 @@ def sections():
         yield f"train {name}", [recipe.settings["train"]]
     yield "generate", [Sampling, Engine]
     yield "eval and predict", [flags.Machine]
+    yield "export", [api.Export]
     for command in ("eval", "predict", "export"):
         for name, recipe in RECIPES.items():
             found = recipe.settings.get(command)

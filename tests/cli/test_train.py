@@ -87,6 +87,7 @@ def test_a_dry_run_estimates_and_leaves_no_run_behind(tmp_path, train):
         ("--gradient-accumulation-steps 2", "--batch-size, which counts all the examples"),
         ("--resume_from_checkpoint", "Leave it out"),
         ("--deepspeed x.json", "Unknown argument --deepspeed. See `steadyrun train lm --help`."),
+        ("--compile false", "Give --compile or --no-compile alone"),
         ("--steps many", "expected a whole number"),
         ("--steps forever --schedule cosine", "needs a total"),
         ("--save-every 5x", "a time such as 30s"),
@@ -124,6 +125,21 @@ def test_every_setting_on_the_page_for_users_of_other_trainers_is_answered_with_
 def test_an_unknown_flag_is_named_before_the_flag_that_it_stands_for_is_missed():
     assert "Here that is --run." in cli("train", "lm", "a.txt", "--output_dir=a", status=2).err
     assert "Here that is --tokens." in cli("generate", "a", "--max-new-tokens=3", status=2).err
+
+
+def test_words_that_are_missing_or_out_of_order_are_answered_with_the_usage(train):
+    train("--steps=1")
+    for words, expected in {
+        "train": "a recipe (lm, classify, qa, ctr) first",
+        "train text.txt --run a": "as in `steadyrun train lm text.txt`",
+        "train lm text.txt a": "Usage: steadyrun train lm DATA... --run DIR [flags]",
+        "generate run Once": "Usage: steadyrun generate TARGET [--prompt TEXT]",
+        "eval text.txt run": "The run run comes first. Usage: steadyrun eval TARGET DATA...",
+        "export out run": "The run run comes first",
+    }.items():
+        assert expected in cli(*words.split(), status=2).err
+    assert cli("help", "export").out == cli("export", "--help").out
+    assert "Training" not in train().err
 
 
 def test_a_run_is_not_carried_on_with_other_data_or_by_another_recipe(tmp_path, train):

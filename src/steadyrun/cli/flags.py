@@ -1,12 +1,14 @@
 """Flags made from declared settings, and the arguments and output that commands share."""
 
 import argparse
+import itertools
 import json
 import re
 import sys
 import typing
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from steadyrun.base import console, other_names
@@ -71,20 +73,32 @@ def chosen(args: argparse.Namespace, group: type[T]) -> T:
 def parse_all(
     parser: argparse.ArgumentParser, words: list[str], **known: Any
 ) -> argparse.Namespace:
-    """Parse, answering an unknown flag with the one that was meant."""
-    see = f"See `{parser.prog} --help`."
-    # Sought before parsing, which would first complain that the right flag is missing.
-    ours, leading = parser._option_string_actions, words[: [*words, "--"].index("--")]
-    flags = [word.partition("=")[0] for word in leading if re.fullmatch(r"--?[a-zA-Z]\S*", word)]
-    stray = [flag for flag in flags if flag not in ours]
-    if stray and not {"-h", "--help"} & {*flags}:
-        names = [flag[2:].replace("-", "_") for flag in ours if flag.startswith("--")]
-        hint = other_names.hint(stray[0], names, as_flag=True)
-        raise BadInput(f"Unknown argument {stray[0]}. {hint or see}")
+    """Parse, answering a wrong flag with the one that was meant."""
+    # Before the parser can complain that the right flag is missing.
+    if not {"-h", "--help"} & {*words}:
+        _check_flags(parser, words[: [*words, "--"].index("--")])
     args, rest = parser.parse_known_intermixed_args(words, argparse.Namespace(**known))
     if rest:
-        raise BadInput(f"Unknown argument {rest[0]}. {see}")
+        raise BadInput(f"Unknown argument {rest[0]!r}. {usage(parser)}")
     return args
+
+
+def _check_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    ours = parser._option_string_actions
+    for word, following in itertools.pairwise([*words, ""]):
+        flag = word.partition("=")[0]
+        if flag not in ours and re.fullmatch(r"--?[a-zA-Z]\S*", word):
+            names = [each[2:].replace("-", "_") for each in ours if each.startswith("--")]
+            hint = other_names.hint(flag, names, as_flag=True) or f"See `{parser.prog} --help`."
+            raise BadInput(f"Unknown argument {flag}. {hint}")
+        is_switch = isinstance(ours.get(word), argparse.BooleanOptionalAction)
+        if is_switch and following.lower() in ("true", "false") and not Path(following).exists():
+            both = " or ".join(ours[word].option_strings)
+            raise BadInput(f"{word} takes no value. Give {both} alone.")
+
+
+def usage(parser: argparse.ArgumentParser) -> str:
+    return "Usage: " + " ".join(parser.format_usage().split()[1:])
 
 
 def first(parser: argparse.ArgumentParser, words: list[str], what: str) -> str:
@@ -106,6 +120,12 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 def target(args: argparse.Namespace) -> Target:
     return Target(args.target, args.weights, args.step)
+
+
+def check_order(parser: argparse.ArgumentParser, name: str, other: str) -> None:
+    """Refuse a run in the `other` place, while what has the place of the target is none."""
+    if Target(other).is_run and not Target(name).is_run and not Path(name).is_dir():
+        raise BadInput(f"The run {other} comes first. {usage(parser)}")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

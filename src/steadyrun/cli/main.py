@@ -47,7 +47,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**{**options, "allow_abbrev": False})  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+        hint = flags.usage(self) if "required" in message else f"See `{self.prog} --help`."
+        raise BadInput(f"{message[0].upper()}{message[1:]}. {hint}")
 
 
 def main() -> NoReturn:

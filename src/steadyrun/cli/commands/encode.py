@@ -13,6 +13,7 @@ from steadyrun.text.records.settings import RecordReading
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATA... --out FILE [flags]"
     parser.add_argument("data", nargs="+", metavar="DATA", help="files, folders or patterns")
     parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="a new file")
     parser.add_argument(

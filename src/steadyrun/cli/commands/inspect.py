@@ -51,7 +51,8 @@ def execute(args: argparse.Namespace) -> None:
         flags.print_json(found.as_json())
         return
     in_colour = sys.stdout.isatty() and "NO_COLOR" not in os.environ
-    console.say("Trained tokens are between ⟦ and ⟧.")
+    if found.examples:
+        console.say("Trained tokens are between ⟦ and ⟧.")
     for number, example in enumerate(found.examples, 1):
         for name, sequence in example:
             amounts = f"{len(sequence.ids):,} tokens, {sequence.trained.sum():,} trained"

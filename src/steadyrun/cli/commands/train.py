@@ -1,10 +1,12 @@
 """Start a run, or carry it on: the same command does both."""
 
 import argparse
+import os
 from dataclasses import asdict
 
 from steadyrun.base import heartbeat, launcher
 from steadyrun.cli import flags, process, supervisor, train_flags
+from steadyrun.errors import BadInput
 from steadyrun.proof import trial
 from steadyrun.recipes.launch import choices, registry
 from steadyrun.recipes.recipe import Recipe
@@ -16,7 +18,10 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     if not words or words[0] not in recipes:
         listed = "; ".join(f"{recipe.name}: {recipe.summary}" for recipe in recipes.values())
         parser.add_argument("recipe", metavar="|".join(recipes), help=listed)
-    recipe = registry.named(flags.first(parser, words, "a recipe"))
+    what = f"a recipe ({', '.join(recipes)})"
+    if (name := flags.first(parser, words, what)) not in recipes and os.path.lexists(name):
+        raise BadInput(f"Name {what} before the data, as in `steadyrun train lm {name}`.")
+    recipe = registry.named(name)
     parser.prog += f" {recipe.name}"
     parser.usage = "%(prog)s DATA... --run DIR [flags]"
     parser.add_argument("data", metavar="DATA", nargs="+", help="files, folders or globs")

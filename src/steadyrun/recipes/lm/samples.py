@@ -112,10 +112,10 @@ def _shown(record: dict[str, Any]) -> str:
     text = re.sub(r"\n{4,}", "\n\n\n", text)
     # Indented, so that the model's text cannot pass for one of our own messages.
     text = textwrap.indent(text, "  | ", lambda _: True)
+    shown = f"Sample at step {record['step']:,}:\n" + text.removesuffix("\n")
+    if "question" in record:  # an answer is meant to be like those that were trained on
+        return shown
     copied = record["copied"]
     excerpt = copied["text"][:_EXCERPT] + ("..." if len(copied["text"]) > _EXCERPT else "")
-    return (
-        f"Sample at step {record['step']:,}:\n{text.removesuffix(chr(10))}\n"
-        "  Longest span copied from the training text: "
-        f"{counted(copied['tokens'], 'token')}, {excerpt!r}"
-    )
+    length = counted(copied["tokens"], "token")
+    return f"{shown}\n  Longest span copied from the training text: {length}, {excerpt!r}"

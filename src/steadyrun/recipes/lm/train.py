@@ -145,10 +145,13 @@ def _say_plan(train: _Sets, run: sr.Run, event: sr.events.Event) -> None:
     steps = math.ceil(config.epochs * size / batch) if config.epochs else config.steps
     length = "until it is stopped"
     if isinstance(steps, int):
+        if run.step >= max(steps, 1):
+            return
         epochs = f"{config.epochs or steps * batch / size:.3g}"
         length = f"for {epochs} epoch{'' if epochs == '1' else 's'}: {counted(steps, 'step')}"
+    which = f"all {total:,}" if trained == total else f"{trained:,} of {total:,}"
     console.say(
-        f"Training {trained:,} of {total:,} parameters on {counted(size, _noun(*train.values()))}, "
+        f"Training {which} parameters on {counted(size, _noun(*train.values()))}, "
         f"{length}, in batches of {batch:,}."
     )
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -219,8 +220,8 @@ def test_a_run_keeps_its_template_and_its_date(tmp_path, llama):
     options = {"run": tmp_path / "run", "model": llama, "sample_every": "never"}
     sr.train("lm", CHATS, chat_template=template, steps=1, **options)
     template.unlink()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("steadyrun.text.records.layout._today", lambda: "2099-01-01")
+    with mock.patch("steadyrun.text.records.layout.datetime") as clock:
+        clock.date.today().isoformat.return_value = "2099-01-01"
         assert sr.train("lm", CHATS, steps=2, **options).step == 2
     with pytest.raises(sr.BadInput, match="data of train"):
         sr.train("lm", CHATS, chat_template="plain", steps=3, **options)

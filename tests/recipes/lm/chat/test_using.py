@@ -69,6 +69,12 @@ def test_every_way_of_asking_gives_the_learnt_answer(learnt, monkeypatch):
     assert cli("chat", out, "--temperature=0", "--json").json == FERRY
 
 
+def test_a_terminal_is_told_when_a_chat_model_continues_raw_text(learnt, monkeypatch):
+    monkeypatch.setattr("steadyrun.base.console.on_terminal", lambda: True)
+    words = "generate", learnt[1], "--prompt=Peru?", "--tokens=1"
+    assert ("add --chat" in cli(*words).err, cli(*words, "--chat").err) == (True, "")
+
+
 def test_exact_match_counts_the_answers_that_are_the_wanted_ones(learnt, tmp_path):
     run, _, _ = learnt
     assert [row["val/exact_match"] for row in rows(run) if "val/loss" in row] == [0, 100]

@@ -12,6 +12,7 @@ _NOT_IN_CHATS = ("prompt_file", "samples", "endless", "reset_on", "reset_after",
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s TARGET [--system TEXT] [flags]"
     flags.add_target(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     writing.add_flags(parser, without=_NOT_IN_CHATS)

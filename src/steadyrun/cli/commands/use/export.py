@@ -9,11 +9,15 @@ from steadyrun.recipes.launch import api
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    parser.usage = "%(prog)s TARGET OUT [flags]"
     flags.add_target(parser)
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     flags.add_settings(parser, api.Export, without=("weights", "step"))
     flags.add_json(parser)
-    return flags.parse_all(parser, words, added=recognise.add_flags(parser, "export"))
+    added = recognise.add_flags(parser, "export")
+    args = flags.parse_all(parser, words, added=added)
+    flags.check_order(parser, args.target, args.out)
+    return args
 
 
 def execute(args: argparse.Namespace) -> None:

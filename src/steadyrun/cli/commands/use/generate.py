@@ -31,6 +31,7 @@ _REMEMBERED_PIECES = 4096  # of a stream with no limit, for the report on copyin
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s TARGET [--prompt TEXT] [flags]"
     flags.add_target(parser)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
     parser.add_argument("--interactive", action="store_true", help="continue each line typed")
@@ -71,8 +72,11 @@ def _starter(
     """The function from a prompt to its stream."""
     from steadyrun.models.generation.stream import stream
     from steadyrun.recipes.lm.chat.conversation import Assistant
+    from steadyrun.text.records.template import own_source
 
     if not args.chat:
+        if console.on_terminal() and own_source(loaded.tokenizer.files()):
+            console.say("The prompt is continued as raw text. To have it answered, add --chat.")
         return lambda prompt: stream(loaded.model, loaded.tokenizer, prompt, sampling)
     assistant = Assistant(flags.target(args), loaded)
     return lambda prompt: assistant.answer(

@@ -27,6 +27,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str], command: str) -> ar
     flags.add_settings(parser, flags.Machine, "machine")
     added = add_flags(parser, command)
     args = flags.parse_all(parser, words)
+    flags.check_order(parser, args.target, args.data[-1])
     args.recipe = registry.of_target(flags.target(args))
     if (own := args.recipe.settings.get(command)) is None:
         names = ", ".join(recipe.name for recipe in _serving(command))
