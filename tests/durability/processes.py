@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from pathlib import Path
 
 from steadyrun.hooks import mirror
 from steadyrun.session import checkpointer
@@ -57,6 +58,22 @@ class Child:
 
     def send(self, number):
         os.kill(self.pid, number)
+
+    def freeze(self):
+        """Return once every thread has stopped, which on a busy machine can take a while."""
+
+        def has_stopped():
+            with contextlib.suppress(OSError):  # a thread has ended meanwhile
+                threads = Path(f"/proc/{self.pid}/task").glob("*/stat")
+                return all(t.read_text().rpartition(") ")[2][0] in "TZ" for t in threads)
+
+        with contextlib.suppress(ProcessLookupError):
+            self.send(signal.SIGSTOP)
+            wait_until(has_stopped)
+
+    def thaw(self):
+        with contextlib.suppress(ProcessLookupError):
+            self.send(signal.SIGCONT)
 
     def kill_group(self):
         with contextlib.suppress(ProcessLookupError, PermissionError):

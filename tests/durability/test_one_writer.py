@@ -67,21 +67,21 @@ def test_a_dead_trainer_and_its_orphaned_workers_are_no_obstacle(tmp_path, child
 
 @pytest.mark.parametrize("remove", [shutil.rmtree, lambda run: run.rename(run.with_name("old"))])
 def test_a_trainer_whose_folder_is_now_anothers_writes_nothing_there(tmp_path, held, remove):
-    held.send(signal.SIGSTOP)
+    held.freeze()
     remove(run := tmp_path / "run")
     toy.run(run, steps=3, seed=7).fit()
     before = disk.contents(run)
     (tmp_path / "go").touch()
-    held.send(signal.SIGCONT)
+    held.thaw()
     assert "was deleted or replaced" in held.finish(1)
     assert disk.contents(run) == before
 
 
 def test_a_trainer_whose_folder_is_deleted_stops_and_does_not_make_it_again(tmp_path, held):
-    held.send(signal.SIGSTOP)
+    held.freeze()
     shutil.rmtree(run := tmp_path / "run")
     (tmp_path / "go").touch()
-    held.send(signal.SIGCONT)
+    held.thaw()
     assert "was deleted or replaced" in held.finish(1)
     assert not run.exists()
 

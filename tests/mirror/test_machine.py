@@ -14,7 +14,6 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import sys
 import time
 from collections import Counter
@@ -192,14 +191,14 @@ class Histories(stateful.RuleBasedStateMachine):
     def freeze(self, place):
         if self.is_alive(place):
             self.tally["freezes"] += 1
-            self.signal(place, signal.SIGSTOP)
+            self.trainers[place].freeze()
             self.frozen.add(place)
 
     @stateful.rule(place=PLACES)
     def thaw(self, place):
         if place in self.frozen:
             self.frozen.remove(place)
-            self.signal(place, signal.SIGCONT)
+            self.trainers[place].thaw()
 
     @stateful.rule(place=PLACES)
     def lose_machine(self, place):
@@ -412,21 +411,17 @@ class Histories(stateful.RuleBasedStateMachine):
         is_abandoned = any(to < checkpoint.step for _, to in self.rewinds[since:])
         return not is_abandoned and checkpoint.files not in self.superseded
 
-    def signal(self, place, number):
-        with contextlib.suppress(ProcessLookupError):
-            self.trainers[place].send(number)
-
     @contextlib.contextmanager
     def stopped(self):
         running = [place for place in self.trainers if self.is_alive(place)]
         for place in running:
-            self.signal(place, signal.SIGSTOP)
-        time.sleep(0.02 if running else 0)  # for calls that are under way
+            self.trainers[place].freeze()
+        time.sleep(0.02 if running and "://" in self.url else 0)  # for requests under way
         try:
             yield
         finally:
             for place in set(running) - self.frozen:
-                self.signal(place, signal.SIGCONT)
+                self.trainers[place].thaw()
 
 
 @pytest.mark.parametrize(("store", "histories"), [("folder", 4), ("s3", 1)])
