@@ -3,17 +3,23 @@
 `make_mirror` shows how it came about; never write it again.
 """
 
+import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import steadyrun as sr
+from steadyrun.store.folder import FORMAT
 from tests import toy
-from tests.support import cli, journal, rows
+from tests.durability import disk
+from tests.durability.test_sweep import ENDS, blaming
+from tests.support import cli, curve, journal, rows, saved_bytes
 
 FIXTURE = Path(__file__).with_name("format-1") / "mirror"
+JOURNAL = "journal.jsonl"
 
 
 def script(folder, mirror, stop_at=None):
@@ -56,3 +62,37 @@ def test_a_folder_and_a_mirror_of_the_first_release_go_on_together(tmp_path):
     kept = [sorted(path.name for path in (side / "checkpoints").iterdir()) for side in (run, copy)]
     assert kept[0] == kept[1]
     assert "step-00000006.json" not in kept[1]
+    for side in (run, copy):  # a checkpoint is never rewritten
+        first = "checkpoints/step-00000000.json"
+        assert (side / first).read_bytes() == (FIXTURE / first).read_bytes()
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_point_of_the_change_of_format_loses_nothing(tmp_path):
+    """On each side the marker changes before the journal, so that the release refuses it."""
+
+    def observe(operation):
+        images.setdefault(recorder.image(*ENDS["a crash"]), operation)
+
+    def fit():
+        script(root / "run", root / "copy").fit()
+        return [(saved_bytes(side), curve(side)) for side in sides]
+
+    root, images = tmp_path / "disk", {}
+    sides = [shutil.copytree(FIXTURE, root / name) for name in ("run", "copy")]
+    with (recorder := disk.Recorder(root)).recording(observe):
+        expected = fit()
+    assert len(images) > 20
+    for number, image in enumerate(images):
+        with blaming(images[image]):
+            for name in ("run", "copy"):
+                marker, written = (
+                    dict(image)[f"./{name}/{file}"] for file in ("run.json", JOURNAL)
+                )
+                is_changed = written != (FIXTURE / JOURNAL).read_bytes()
+                assert json.loads(marker)["format"] == FORMAT or not is_changed
+            if number < 15 or number % 15 == 0:
+                shutil.rmtree(root)
+                disk.restore(image, root)
+                with disk.before(root, bool):
+                    assert fit() == expected

@@ -11,6 +11,7 @@ import pytest
 import steadyrun as sr
 from steadyrun.base import files
 from steadyrun.store import metrics
+from steadyrun.store.folder import FORMAT
 from tests import toy
 from tests.durability import disk
 from tests.support import assert_identical, cli, curve, journal, saved_bytes
@@ -202,11 +203,11 @@ def test_a_manifest_under_another_steps_name_is_not_believed(run, whole):
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/index.json", NEWEST])
 def test_a_newer_format_is_refused_by_name(run, name):
-    reseal(run / name, lambda record: record.update(format=2))
+    reseal(run / name, lambda record: record.update(format=FORMAT + 1))
     before = disk.contents(run)
-    with pytest.raises(sr.BadInput, match=f"{name} has format 2.*Upgrade"):
+    with pytest.raises(sr.BadInput, match=f"{name} has format {FORMAT + 1}.*Upgrade"):
         fit(run)
-    assert "format 2" in cli("checkpoints", run, status=2).err
+    assert f"format {FORMAT + 1}" in cli("checkpoints", run, status=2).err
     assert disk.contents(run) == before
 
 

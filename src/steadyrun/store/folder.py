@@ -15,7 +15,7 @@ from typing import Any, Literal
 from steadyrun.base import files, toml
 from steadyrun.errors import BadInput, Damaged
 
-FORMAT = 1
+FORMAT = 2  # what is written; every earlier one is read
 
 Location = str | os.PathLike[str]
 

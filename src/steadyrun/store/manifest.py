@@ -68,6 +68,7 @@ class Manifest:
     state: Any = None  # JSON, with references into `tensors`
     tensors: dict[str, Stored] = field(default_factory=dict)
     files: dict[str, File] = field(default_factory=dict)
+    format: int = FORMAT  # a copy keeps the number, as it keeps the state
 
     @property
     def name(self) -> str:
@@ -79,7 +80,8 @@ class Manifest:
             for name, stored in self.tensors.items()
         }
         listed = {name: asdict(file) for name, file in self.files.items()}
-        return files.seal({"format": FORMAT, **vars(self), "tensors": tensors, "files": listed})
+        record = {"format": self.format, **vars(self)}
+        return files.seal(record | {"tensors": tensors, "files": listed})
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -89,7 +91,6 @@ class Manifest:
     def of(cls, record: dict[str, Any], path: object) -> "Manifest":
         """The manifest in an unsealed record. `path` names it in errors."""
         try:
-            del record["format"]
             record["files"] = {name: File(**file) for name, file in record["files"].items()}
             record["tensors"] = {name: _stored(**raw) for name, raw in record["tensors"].items()}
             manifest = cls(**record)

@@ -55,6 +55,9 @@ class Push:
     def adopt(self, generation: Generation, history: History) -> None:
         self._generation, self._history, self._curve = generation, history, None
         self.has_checkpoint = not self._copy.is_vacant
+        # First, so that an earlier version refuses the mirror before it could misread it.
+        if (marker := self._copy.sealed(MARKER)).get("format", FORMAT) < FORMAT:
+            self._put(MARKER, files.seal(marker | {"format": FORMAT}))
 
     def begin(self, url: str | None) -> None:
         """Note which run and start this is, now that the folder says so."""
