@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -55,6 +56,7 @@ def test_rows_of_a_list_know_their_numbers(save):
         ('{"text": ["a", "b"], "y": [0, 1]}', [{"text": "a", "y": 0}, {"text": "b", "y": 1}]),
         ('{"a": 1}\n{"b": 2}', [{"a": 1, "b": None}, {"a": None, "b": 2}]),
         ('{"a": 1}\n{"a": 2, "A": 3}', [{"a": 1, "A": None}, {"a": 2, "A": 3}]),
+        ('[{"a": 1}, ""]', [{"a": 1}, {"a": None, "text": ""}]),
         (r'["half \ud83d, whole \ud83d\ude42"]', [{"text": "half \ufffd, whole 🙂"}]),
     ],
 )
@@ -67,6 +69,18 @@ def test_other_shapes_of_record(save, content, cells):
 def test_a_text_that_python_wrote_as_nan_is_missing(save):
     path = save("a.json", json.dumps([{"text": float("nan")}, {"text": 'say "a": NaN'}]))
     assert [as_text("", "text", cells["text"]) for cells in cells_of(path)] == ["", 'say "a": NaN']
+
+
+@pytest.mark.usefixtures("size")
+def test_numbers_that_only_python_writes_are_read_in_a_list_of_any_size(save, piece):
+    text = 'a\\", NaN, "Infinity": 12345678901234567890123\\'
+    record = {"id": 2**64 - 1, "p (%)": [0.0012345678901234567, -math.inf, math.nan], "text": text}
+    for size in (1000, 7, 3):
+        piece(size)
+        _, cells = cells_of(save("a.json", json.dumps([record, record], indent=1)))
+        small, least, missing = cells["p (%)"]
+        assert (int(cells["id"]), small, float(least)) == (2**64 - 1, *record["p (%)"][:2])
+        assert (as_text("", "", missing), cells["text"]) == ("", text)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])

@@ -15,7 +15,7 @@ def as_text(where: str, name: str, cell: Any) -> str:
     if isinstance(cell, bytes):  # older Parquet writers do not mark their strings
         with contextlib.suppress(UnicodeError):
             cell = cell.decode()
-    if not isinstance(cell, str | int | float):
+    if not isinstance(cell, (str, int, float)):
         raise BadInput(
             f"{where}: {name!r} holds {cell!r:.60}, which is not text. "
             "Mend the record, or name another column with --text-column."

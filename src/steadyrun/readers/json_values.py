@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ from steadyrun.errors import BadInput
 from steadyrun.readers import limits
 from steadyrun.readers.text import read_lines, read_text
 
+NESTED = frozenset({dict, list})
+
 _DECODER = json.JSONDecoder()
-_NESTED = frozenset({dict, list})
 _START = re.compile(r"[^\s\ufeff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-# Python writes NaN and halves of emoji. `json` reads both, and `ijson` neither.
-_NAN = re.compile(r'(\w": ?)NaN')
-_ESCAPE = re.compile(r"\\(?:(\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|u[dD][89a-fA-F]\w\w)")
+# Python writes NaN, Infinity, numbers past 64 bits and halves of emoji, which ijson does not read.
+_TOKEN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity|(?<![\d.])-?\d{19,}+(?![.eE])')
+_ESCAPE = re.compile(rb"(\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F]..")
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 # ijson's memory grows with the square of the depth, so it gets a little text at a time.
 _SLICE, _OPEN_BRACKETS = 1 << 14, 4000
 
@@ -31,7 +34,7 @@ def parse(path: Path, text: str, line: int = 1) -> Iterator[tuple[int, Any]]:
             value, end = _DECODER.raw_decode(text, start)
             yield line, mended(value) if _SURROGATE_ESCAPE.search(text, start, end) else value
         except RecursionError:
-            raise too_deep(f"{path}:{line}") from None
+            raise _too_deep(f"{path}:{line}") from None
         except ValueError as error:
             line += text.count("\n", start, getattr(error, "pos", start))
             reason = getattr(error, "msg", "a number has thousands of digits").removesuffix(" at")
@@ -62,11 +65,12 @@ def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
         parser = ijson.items_coro(found, prefix, **options)
     held = depth = 0
     try:
-        for text in _slices(path, encoding):
-            parser.send(text.encode())
-            held, depth = (0, 0) if found else (held + len(text), depth + _opened(text))
+        for data in _slices(path, encoding):
+            parser.send(data)
+            held = 0 if found else held + len(data.decode(errors="ignore"))
+            depth = 0 if found else depth + _opened(data)
             if depth > _OPEN_BRACKETS:
-                raise too_deep(str(path))
+                raise _too_deep(str(path))
             if held > limits.RECORD:
                 raise limits.too_long(str(path), "JSON value")
             yield from found
@@ -78,17 +82,16 @@ def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
     yield from found
 
 
-def is_too_deep(record: dict[str, Any]) -> bool:
-    level: Iterable[Any] = record.values()
+def check_depth(where: str, record: dict[str, Any]) -> None:
+    level: list[Any] = [record]
     for _ in range(limits.NESTING):
-        if _NESTED.isdisjoint(map(type, level)):
-            return False
-        parents = (each for each in level if type(each) in _NESTED)
-        level = [c for each in parents for c in (each.values() if type(each) is dict else each)]
-    return True
+        children = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [c for c in chain.from_iterable(children) if type(c) in NESTED]):
+            return
+    raise _too_deep(where)
 
 
-def too_deep(where: str) -> BadInput:
+def _too_deep(where: str) -> BadInput:
     return BadInput(
         f"{where}: this is nested past the limit of {limits.NESTING} levels. Flatten it."
     )
@@ -105,22 +108,31 @@ def mended(value: Any) -> Any:
     return value
 
 
-def _opened(text: str) -> int:
-    return text.count("[") + text.count("{") - text.count("]") - text.count("}")
+def _opened(data: bytes) -> int:
+    return data.count(b"[") + data.count(b"{") - data.count(b"]") - data.count(b"}")
 
 
-def _slices(path: Path, encoding: str) -> Iterator[str]:
+def _slices(path: Path, encoding: str) -> Iterator[bytes]:
     rest = ""
     for piece in read_text(path, encoding):
-        text, comma, rest = (rest + piece).rpartition(",")  # no escape or NaN is cut in two
-        if len(rest) > limits.RECORD:
+        text = rest + piece
+        bare = re.sub(r'\\[\\"]', "__", text)
+        quote = bare.rfind('"')  # the text is cut outside any string or number
+        end = quote if bare.count('"') % 2 else max(quote, bare.rfind(",")) + 1
+        if len(rest := text[end:]) > limits.RECORD:
             raise limits.too_long(str(path), "JSON value")
-        yield from _strict(text + comma)
-    yield from _strict(rest)
+        yield from _strict(text[:end].encode())
+    yield from _strict(rest.encode())
 
 
-def _strict(text: str) -> Iterator[str]:
-    text = _NAN.sub(r"\1null", text) if "NaN" in text else text
-    if _SURROGATE_ESCAPE.search(text):
-        text = _ESCAPE.sub(lambda match: match[0] if match[1] else "\ufffd", text)
-    return (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))
+def _strict(data: bytes) -> Iterator[bytes]:
+    """NaN becomes null, and the other numbers that ijson does not read become text."""
+
+    def spelled(match: re.Match[bytes]) -> bytes:
+        return match[1] or (b"null" if match[0] == b"NaN" else b'"%s"' % match[0])
+
+    if b"NaN" in data or b"Infinity" in data or b"0" * 19 in data.translate(_DIGITS_TO_ZERO):
+        data = _TOKEN.sub(spelled, data)
+    if re.search(rb"\\u[dD]", data):
+        data = _ESCAPE.sub(lambda match: match[1] or rb"\ufffd", data)
+    return (data[at : at + _SLICE] for at in range(0, len(data), _SLICE))

@@ -24,39 +24,39 @@ _Values = Callable[[], Iterable[tuple[int, Any]]]  # each with its line, or its 
 def open_json(path: Path, encoding: str) -> Table:
     layout, values = _values(path, encoding)
 
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        found = ((at, v if type(v) is dict else _cells(f"{path}:{at}", v)) for at, v in values())
-        return limits.filled(path, found, len)
-
     # A key is the column that was first spelled like it, unless one record has both spellings.
     column_of: dict[str, str] = {}
     spellings: dict[str, str] = {}
-    for line, cells in records():
+    for line, value in limits.filled(path, values(), bool):
+        cells = value if type(value) is dict else _cells(path, line, value)
         if not cells.keys() <= column_of.keys():
             for key in islice(cells, limits.KEYS + 1):
                 first = spellings.setdefault(plain_name(key), key)
                 column_of.setdefault(key, key if first in cells else first)
             if len(column_of) > limits.KEYS:
                 raise BadInput(f"{path}:{line}: this passes the limit of {limits.KEYS:,} keys.")
-        if json_values.is_too_deep(cells):
-            raise json_values.too_deep(f"{path}:{line}")
+        if not json_values.NESTED.isdisjoint(map(type, cells.values())):
+            json_values.check_depth(f"{path}:{line}", cells)
     if not (columns := dict.fromkeys(column_of.values())):
         raise BadInput(f"{path} holds no records. Name a file with data in it.")
 
     def rows() -> Iterator[Row]:
-        for line, cells in records():
-            if cells.keys() != columns.keys():
-                cells = columns | {column_of[key]: cell for key, cell in cells.items()}
-            yield Row(path, line, cells)
+        for line, value in values():
+            cells = value if type(value) is dict else _cells(path, line, value)
+            if cells.keys() == columns.keys():
+                yield Row(path, line, cells)
+            elif cells:
+                respelled = {column_of.get(key, key): cell for key, cell in cells.items()}
+                yield Row(path, line, columns | respelled)
 
     return Table(path, tuple(columns), True, f"{decoding.encoding_name(encoding)}, {layout}", rows)
 
 
-def _cells(where: str, value: Any) -> dict[str, Any]:
+def _cells(path: Path, line: int, value: Any) -> dict[str, Any]:
     if isinstance(value, str | None):
         return {} if value is None else {"text": value}
     if not isinstance(value, list):
-        raise BadInput(f"{where}: a record must be an object or a string, not {value!r:.40}.")
+        raise BadInput(f"{path}:{line}: a record must be an object or text, not {value!r:.40}.")
     if value and is_turn(value[0]):
         return {"messages": value}
     return {str(number): cell for number, cell in enumerate(value[: limits.KEYS + 1], 1)}

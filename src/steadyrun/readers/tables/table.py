@@ -36,7 +36,7 @@ class Row:
 
     @property
     def where(self) -> str:
-        return f"{self.path}:{self.line}"
+        return f"{self.path!s}:{self.line}"  # quicker than formatting the path
 
 
 @dataclass(frozen=True)
