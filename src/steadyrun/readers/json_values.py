@@ -113,16 +113,16 @@ def _opened(data: bytes) -> int:
 
 
 def _slices(path: Path, encoding: str) -> Iterator[bytes]:
-    rest = ""
+    text = bare = ""  # what is yet to be sent; and the same, with its escaped quotes masked
     for piece in read_text(path, encoding):
-        text = rest + piece
-        bare = re.sub(r'\\[\\"]', "__", text)
-        quote = bare.rfind('"')  # the text is cut outside any string or number
+        text, bare = text + piece, re.sub(r'\\[\\"]', "__", bare + piece)
+        quote = bare.rfind('"')  # the cut falls outside any string or number
         end = quote if bare.count('"') % 2 else max(quote, bare.rfind(",")) + 1
-        if len(rest := text[end:]) > limits.RECORD:
-            raise limits.too_long(str(path), "JSON value")
         yield from _strict(text[:end].encode())
-    yield from _strict(rest.encode())
+        text, bare = text[end:], bare[end:]
+        if len(text) > limits.RECORD:
+            raise limits.too_long(str(path), "JSON value")
+    yield from _strict(text.encode())
 
 
 def _strict(data: bytes) -> Iterator[bytes]:
@@ -135,4 +135,7 @@ def _strict(data: bytes) -> Iterator[bytes]:
         data = _TOKEN.sub(spelled, data)
     if re.search(rb"\\u[dD]", data):
         data = _ESCAPE.sub(lambda match: match[1] or rb"\ufffd", data)
-    return (data[at : at + _SLICE] for at in range(0, len(data), _SLICE))
+    # ijson reads a string again for each slice of it, so a long one, which comes first, goes whole.
+    start = first.end() if (first := _TOKEN.match(data)) else 0
+    slices = (data[at : at + _SLICE] for at in range(start, len(data), _SLICE))
+    return filter(None, chain([data[:start]], slices))

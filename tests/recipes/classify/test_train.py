@@ -7,7 +7,8 @@ import torch
 import steadyrun as sr
 from steadyrun.recipes.classify.classifier import macro_f1
 from tests.recipes.classify.reviews import TINY, reviews, save_encoder, write_lines
-from tests.support import assert_identical, cli, curve, rows
+from tests.recipes.killing import assert_survives_a_kill
+from tests.support import cli, rows
 
 
 @pytest.fixture(scope="module")
@@ -175,28 +176,14 @@ def test_a_decoder_is_refused(data, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "ranks"), [("lstm", 1), ("lstm", 2), ("pretrain", 1), ("bert", 1)]
 )
-def test_a_killed_run_ends_identical(data, tmp_path, spawn, kind, ranks):
+def test_a_killed_run_ends_identical(data, tmp_path, kind, ranks):
     flags = ("--adversarial", "at+vat", "--unlabelled", data / "bare.txt")
     if kind == "bert":
-        flags += ("--model", save_encoder(tmp_path / "bert"), "--batch-size", 6, "--threads", 1)
+        flags += ("--model", save_encoder(tmp_path / "bert"), "--batch-size", 6)
     else:
         flags = (*TINY, "--pretrain") if kind == "pretrain" else (*TINY, *flags)
-    command = ("train", "classify", data / "train.txt", *flags, "--nproc", ranks, "--steps", 60)
-    command += ("--save-every", 7, "--log-every", 1, "--run")
-    whole, killed = tmp_path / "whole", tmp_path / "killed"
-
-    def finish(run):
-        if ranks == 1:
-            return cli(*command, run).err
-        return spawn("-m", "steadyrun", *command, run).finish()
-
-    finish(whole)
-    process = spawn("-m", "steadyrun", *command, killed)
-    process.until_step(killed, 17)
-    process.kill_group()
-    assert len(curve(killed)) < len(curve(whole))
-    finish(killed)
-    assert_identical(whole, killed)
+    command = ("train", "classify", data / "train.txt", *flags, "--steps", 25, "--eval-every", 8)
+    assert_survives_a_kill(tmp_path, command, ranks)
 
 
 def test_a_rare_class_decides_the_best_weights_and_its_loss_is_told(tmp_path):

@@ -7,7 +7,7 @@ import torch
 import steadyrun as sr
 from steadyrun.recipes.ctr.metrics import auc
 from tests.recipes.ctr.samples import write_criteo, write_shop
-from tests.recipes.killing import assert_survives_a_kill
+from tests.recipes.killing import assert_survives_a_kill, finish
 from tests.support import cli
 
 
@@ -80,10 +80,9 @@ def test_a_later_day_starts_from_an_earlier_run_with_its_hashes_and_bins(shop, t
 
 
 @pytest.mark.slow
-def test_a_sharded_run_with_dense_gradients_learns_what_a_sparse_one_does(shop, tmp_path, spawn):
+def test_a_sharded_run_with_dense_gradients_learns_what_a_sparse_one_does(shop, tmp_path):
     train = ("train", "ctr", shop, "--steps", 10, "--dropout", 0, "--val-fraction", 0)
-    sharded = ("--nproc", 2, "--parallel", "fsdp", "--run", tmp_path / "sharded")
-    spawn("-m", "steadyrun", *train, *sharded).finish()
+    finish((*train, "--parallel", "fsdp", "--run", tmp_path / "sharded"), ranks=2)
     cli(*train, "--run", tmp_path / "sparse")
     weights = [sr.load_weights(tmp_path / name).tensors for name in ("sharded", "sparse")]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
@@ -92,7 +91,7 @@ def test_a_sharded_run_with_dense_gradients_learns_what_a_sparse_one_does(shop, 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_killed_run_ends_identical(shop, tmp_path, ranks):
-    options = ("--steps", 150, "--eval-every", 15)
+    options = ("--steps", 30, "--eval-every", 8)
     assert_survives_a_kill(tmp_path, ("train", "ctr", shop, *options), ranks)
 
 

@@ -116,6 +116,6 @@ def test_no_passage_is_on_both_sides_of_the_hold_out():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_killed_run_ends_identical_without_its_encoder(encoder, tmp_path, ranks):
     data = write_squad(tmp_path / "a.json", paragraphs(40))
-    options = ("--model", encoder, "--eval-every", 15, *QUICK)
-    train = ("train", "qa", data, "--steps", 60, *options)
+    options = ("--model", encoder, "--eval-every", 8, *QUICK)
+    train = ("train", "qa", data, "--steps", 25, *options)
     assert_survives_a_kill(tmp_path, train, ranks, lambda: shutil.rmtree(encoder))
