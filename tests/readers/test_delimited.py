@@ -232,8 +232,10 @@ def test_rows_that_are_left_out_are_counted_and_told_once(save, capsys):
     assert capsys.readouterr().err.count("a.csv:5: left out 1 row equal to the header") == 1
 
 
-def test_sentences_with_one_comma_each_are_not_cut_silently(save):
-    lines = ["I packed bread, cheese and tea", "The road was long, and dusty", "We sang on, badly"]
+@pytest.mark.parametrize("last", ["We rowed on, badly", "We rowed until dusk, badly"])
+def test_sentences_with_one_comma_each_are_not_cut_silently(save, last):
+    """With the second, the first line is the shortest before its comma, as a header would be."""
+    lines = ["I took oars, rope and a can of oil", "The lake was wide, and cold", last]
     path = save("a.csv", "\n".join(lines))
     with pytest.raises(BadInput, match=r"a\.csv:1: .*--separator comma, or --separator line"):
         open_table(path)

@@ -88,12 +88,14 @@ def test_impossible_questions_teach_the_model_to_abstain(encoder, tmp_path):
     assert "have no answer" in forced.err
 
 
-def test_answers_missing_from_their_passage_are_named_and_left_out(encoder, tmp_path):
+def test_answers_missing_from_their_passage_and_cut_questions_are_named(encoder, tmp_path):
     good, bad = paragraphs(2)
+    good["qas"][0]["question"] += " one" * 70
     bad["context"] = "one two"
     train = ("train", "qa", "--model", encoder, "--steps", 1, "--val-fraction", 0)
     mixed = cli(*train, write_squad(tmp_path / "a.json", [good, bad]), "--run", tmp_path / "a")
     assert "a.json, question q1: the answer" in mixed.err
+    assert "question q0: the question is too long, so its end is cut (1 in all)" in mixed.err
     only = cli(*train, write_squad(tmp_path / "b.json", [bad]), "--run", tmp_path / "b", status=2)
     assert "No question is usable" in only.err
 

@@ -47,7 +47,7 @@ def open_delimited(path: Path, encoding: str, layout: Layout, names: Collection[
     grids = {mark: Grid(functools.partial(records, mark), layout.header, names) for mark in marks}
     mark = given or _evenest(path, grids, padded, names)
     grid, name = grids[mark], _NAMES.get(mark, repr(mark))
-    if not given and mark in padded and _may_be_sentences(grid):
+    if mark in padded and not (given or layout.header) and _may_be_sentences(grid, names):
         raise BadInput(
             f"{path}:{grid.first_line}: each {name} may part two cells, or belong to a sentence. "
             f"Give --separator {name}, or --separator line to keep the lines whole."
@@ -69,7 +69,7 @@ def _evenest(path: Path, grids: dict[str, Grid], padded: list[str], names: Colle
         fit = sum(len(cells) == width for _, cells in grid.sample) / len(grid.sample)
         is_verse = mark in padded and not grid.has_header  # with a semicolon in most lines
         if mark == expected or (fit > 0.5 and width == usual_width(grid.sample) and not is_verse):
-            is_named = any(plain_name(cell[:100]) in names for cell in grid.first)
+            is_named = _is_named(grid, names)
             length = min(len(grid.sample), 3)  # a sample that broke off at once shows nothing
             ranks[mark] = is_named, fit > 0.9, length, mark == "\t", fit, mark not in padded
     # A spreadsheet that parts cells by tabs or semicolons leaves the commas of one column bare.
@@ -85,11 +85,17 @@ def _evenest(path: Path, grids: dict[str, Grid], padded: list[str], names: Colle
     return tied[0]
 
 
-def _may_be_sentences(grid: Grid) -> bool:
-    """Whether nothing shows a table: no header, and no column of labels or numbers."""
+def _is_named(grid: Grid, names: Collection[str]) -> bool:
+    return any(plain_name(cell[:100]) in names for cell in grid.first)
+
+
+def _may_be_sentences(grid: Grid, names: Collection[str]) -> bool:
+    """Whether nothing shows a table: no plain header, and no column of labels or numbers."""
+    if grid.has_header and (_is_named(grid, names) or max(map(count_words, grid.first)) < 3):
+        return False
     columns = zip(*(cells for _, cells in grid.sample), strict=False)
     are_prose = (2 * len(set(c)) > len(c) and max(map(count_words, c)) > 1 for c in columns)
-    return len(grid.first) > 1 and not grid.has_header and all(are_prose)
+    return len(grid.first) > 1 and all(are_prose)
 
 
 def _split(path: Path, lines: Iterator[_Line], mark: str, padded: bool) -> Records:

@@ -65,7 +65,7 @@ class Answerer:
     """Everything between questions and an encoder's logits. It holds no weights."""
 
     def __init__(self, encoder: Encoder, search: Search, *, one_pass: bool = False) -> None:
-        self.cut = Cutter(encoder.tokenizer, search.window, search.overlap).cut
+        self.cutter = Cutter(encoder.tokenizer, search.window, search.overlap)
         self._search = search
         self._one_pass = one_pass
         self._padding = encoder.tokenizer.pad_token_id or 0
@@ -114,7 +114,7 @@ class Answerer:
             return self._choose(batch, self._logits(model, batch))
 
     def _collate_questions(self, questions: Sequence[Question]) -> Any:
-        cuts = [self.cut(question) for question in questions]
+        cuts = [self.cutter.cut(question) for question in questions]
         batch = self.collate([window for windows in cuts for window in windows])
         return {**batch, "questions": list(questions), "counts": [len(cut) for cut in cuts]}
 

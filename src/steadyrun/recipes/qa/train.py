@@ -92,7 +92,7 @@ def _training_windows(
     dropped = []
     with console.progress("Tokenising", len(questions)) as advance:
         for question in questions:
-            cut = answerer.cut(question)
+            cut = answerer.cutter.cut(question)
             if question.answers and all(window.span == NO_ANSWER for window in cut):
                 dropped.append(question)
             else:
@@ -105,6 +105,10 @@ def _training_windows(
         if not windows:
             raise BadInput(f"{problem} No question is usable: answers must quote their passage.")
         console.warn(f"{problem} Such questions are left out of training: {len(dropped):,} in all.")
+    if long := list(filter(answerer.cutter.is_long, questions)):
+        console.warn(
+            f"{long[0].where}: the question is too long, so its end is cut ({len(long):,} in all)."
+        )
     if all(window.span == NO_ANSWER for window in windows):
         raise BadInput("No question has an answer to learn from. Check --answer-column.")
 

@@ -45,6 +45,10 @@ class Cutter:
             )
         self._latest = "", *self._encode("")
 
+    def is_long(self, question: Question) -> bool:
+        """Whether the end of the question finds no room in a window."""
+        return len(self._encode(question.text)[0]) > self._question_tokens
+
     def cut(self, question: Question) -> list[Window]:
         """At least one window; together they cover the passage."""
         if question.passage != self._latest[0]:
