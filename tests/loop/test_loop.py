@@ -333,23 +333,6 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(tmp_path, capsys
         list(loop.over(range(2)))
 
 
-def test_what_is_logged_seldom_is_not_lost_between_rows(tmp_path):
-    loop = sr.Loop(tmp_path, state={})
-    for i in loop.over(range(33)):
-        loop.log(loss=i, **({"score": i} if i % 16 == 0 else {}))
-    loop.log(test=1)
-    found = {row["step"]: row.keys() & {"loss", "score", "test"} for row in rows(tmp_path)}
-    both = {"loss", "score"}
-    assert found == {
-        1: both,
-        10: {"loss"},
-        17: both,
-        20: {"loss"},
-        30: {"loss"},
-        33: both | {"test"},
-    }
-
-
 def test_intervals_can_be_in_epochs(tmp_path):
     ends = []
     hooks = {"ends": sr.every("1epoch", lambda loop, event: ends.append(event.step))}

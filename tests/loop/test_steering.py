@@ -56,7 +56,6 @@ def steered(folder, steps):
             thread.start()
             while not loop._driver._session.watcher.arrived:
                 threading.Event().wait(0.01)
-            loop._driver._due = 0  # as the clock would have it, a moment later
 
     thread, errors = threading.Thread(target=steer), []
     try:

@@ -37,7 +37,8 @@ from steadyrun.step.plan import Plan
 from steadyrun.store.folder import Folder
 from steadyrun.store.reader import Reader
 
-_LISTEN_SECONDS = 0.05  # quicker steps than this do not each look for commands
+_BOUNDARY_SECONDS = 0.1  # quicker steps than this do not each write their rows and read the timers
+_PROMPT_STEPS = 100  # after a checkpoint, whose rows are not held: a resume is verified by them
 _PAUSE_SECONDS = 0.02
 _SLOW_SECONDS = 0.02
 
@@ -74,8 +75,8 @@ class Driver:
         self._arrived = self._finished = False
         self._values: rows.Values = {}  # logged since the last step
         self._latest: rows.Values = {}  # logged in the last step
-        self._due = self._saved_at = self._floor = -1
-        self._listen_at = 0.0
+        self._due = self._saved_at = self._arrived_at = self._floor = -1
+        self._boundary_at = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -147,6 +148,7 @@ class Driver:
         """The state is that of the session's step: restored from `saved`, or the script's own."""
         session = self._session
         self.step, self.config = session.state.step, session.state.config
+        self._arrived_at = self.step
         self._floor = self.step if self._checkpoints.found and not saved else -1
         if found := self._checkpoints.found:
             logged = self._checkpoints.read(found, ["place"])["place"]
@@ -201,20 +203,22 @@ class Driver:
             or self.step >= self._due
             or signals.stop
             or signals.save
+            or self._session.watcher.arrived
             or not values.keys() <= before.keys()
-            or time.perf_counter() > self._listen_at
+            or time.perf_counter() > self._boundary_at
         ):
             self.pending = True
             self._rows.record(
                 self.step, values, self._contents.rate.present, values.keys() - before
             )
+        elif intervals.on_step(self.config.log_every, self.step):
+            self._rows.hold(self.step, values, self._contents.rate.present)
 
     def settle(self) -> None:
         """Outside a step: record the last one, with what has been logged since."""
         if not self._arrived:
             return
-        if self._session.state.step != self.step:
-            self._rows.record(self.step, self._latest, self._contents.rate.present, set())
+        self._rows.record(self.step, self._latest, self._contents.rate.present, set())
         if self._values:
             values, self._values = self._values, {}
             self._rows.add(values)
@@ -247,7 +251,7 @@ class Driver:
             files.pause(_PAUSE_SECONDS)
             self._rows.restart_clock()
         self.pending, self._due = not can_resume, self._next_due()
-        self._listen_at = time.perf_counter() + _LISTEN_SECONDS
+        self._boundary_at = time.perf_counter() + _BOUNDARY_SECONDS
 
     def save_soon(self) -> None:
         self._session.checkpointer.request()
@@ -323,7 +327,9 @@ class Driver:
         session, step, config = self._session, self.step, self.config
         if session.hooks.named or self.world.size > 1 or step < 2 or step == self._floor:
             return step + 1
-        periods = (config.log_every, config.save_every, config.keep_every)
+        periods = [config.save_every, config.keep_every]
+        if step < max(self._saved_at, self._arrived_at) + _PROMPT_STEPS:
+            periods.append(config.log_every)
         steps = [step + p - step % p for p in periods if isinstance(p, int)]
         steps += [due.step for due in session.steering.agenda[:1]]
         return min([*steps, session.verifier.next_step or 1 << 62])

@@ -44,16 +44,41 @@ class Rows:
         self._session = session
         self.written: dict[str, int] = {}  # the last step at which each name had a row
         self._troubled = False
+        self._held: list[tuple[int, Values, float | None, float]] = []
         self.restart_clock()
 
     def restart_clock(self) -> None:
         self._since = time.perf_counter()
+
+    def hold(self, step: int, values: Values, lr: float | None) -> None:
+        """Keep a row until the next `record`. Several in a run cost far less than each alone."""
+        self._held.append((step, values, lr, time.perf_counter()))
 
     def record(self, step: int, values: Values, lr: float | None, rare: Set[str]) -> None:
         """Begin the row of `step`. `rare` has the names that the step before did not log.
 
         Such a name might never meet the interval, so it gets a row of its own at that pace.
         """
+        held, self._held = self._held, []
+        for row in held:
+            self._begin(*row)
+        if step != self._session.state.step:
+            self._begin(step, values, lr, None, rare)
+
+    def add(self, values: Values) -> None:
+        """Put what was logged outside a step into the row of the last one."""
+        numbers = _numbers(values)
+        self._session.logger.add(numbers, reserved=())
+        self._report(numbers)
+
+    def _begin(
+        self,
+        step: int,
+        values: Values,
+        lr: float | None,
+        ended: float | None,
+        rare: Set[str] = frozenset(),
+    ) -> None:
         session, progress = self._session, self._session.state.progress
         if (
             progress.step == 1
@@ -63,7 +88,7 @@ class Rows:
             self._want()  # only now is it known that the first step logged something rare
         steps, progress.step = step - progress.step, step
         progress.epochs_before = progress.epochs
-        numbers, now = _numbers(values), time.perf_counter()
+        numbers, now = _numbers(values), ended or time.perf_counter()
         row = {"step": step, **({} if lr is None else {"lr": lr}), **numbers}
         session.logger.record(row, now - self._since, steps=steps)
         self._since = now
@@ -80,12 +105,6 @@ class Rows:
             loss = numbers.get("loss", next(losses, math.nan))
             others = {name: value for name, value in numbers.items() if name != "loss"}
             session.hooks.emit(events.Step(step, "train", loss, row.get("lr", 0.0), others))
-
-    def add(self, values: Values) -> None:
-        """Put what was logged outside a step into the row of the last one."""
-        numbers = _numbers(values)
-        self._session.logger.add(numbers, reserved=())
-        self._report(numbers)
 
     def _want(self) -> None:
         if self._session.state.config.log_every != "never":

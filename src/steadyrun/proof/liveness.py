@@ -213,9 +213,10 @@ def _parsed(source: str) -> ast.Module | None:
         return None
 
 
-def _names(node: ast.AST, context: type) -> Iterator[ast.Name]:
+@functools.lru_cache(maxsize=4096)
+def _names(node: ast.AST, context: type) -> Sequence[ast.Name]:
     names = (inner for inner in ast.walk(node) if isinstance(inner, ast.Name))
-    return (name for name in names if isinstance(getattr(name, "ctx", None), context))
+    return [name for name in names if isinstance(getattr(name, "ctx", None), context)]
 
 
 def _stored(nodes: Iterable[ast.AST]) -> Names:
@@ -252,6 +253,7 @@ def _added_to(node: ast.expr) -> ast.expr | None:
     return None
 
 
+@functools.lru_cache(maxsize=64)
 def _aliases(scope: Scope) -> Names:
     """Names for a part of something else, as `group` is for one of an optimizer's."""
     found = {""} | {node.arg for node in ast.walk(scope) if isinstance(node, ast.arg)}

@@ -97,7 +97,7 @@ class Logger:
         progress.seconds += seconds
         self._written = False
         self._spent["steps"] += steps
-        self.longest_step = max(self.longest_step * _SMOOTHING, seconds / steps)
+        self.longest_step = max(self.longest_step * _SMOOTHING**steps, seconds / steps)
         self._window.append((seconds, examples, count, unit, steps))
 
     def add(self, values: Mapping[str, Any], reserved: Collection[str] = RESERVED) -> None:
