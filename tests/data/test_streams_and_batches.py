@@ -178,7 +178,9 @@ class Trimming(DataLoader):
 
 
 READY_MADE = {
-    "list": lambda: DataLoader(BATCHES, batch_size=None),
+    "list": lambda: BATCHES,
+    "iterable": Made,
+    "list, said so": lambda: DataLoader(BATCHES, batch_size=None),
     "wrapper": Wrapped,
     "with state": Remembering,
     "generator": lambda: (batch[:2] for _ in range(2) for batch in DataLoader(DATA, 4)),
@@ -210,11 +212,11 @@ def test_ready_made_batches_reach_the_loss_as_they_are(tmp_path, kind, kill):
 def test_a_set_of_ready_made_batches_scores_as_its_examples_do():
     model = toy.model()
     ragged = [(DATA.x[:20], DATA.y[:20]), (DATA.x[20:], DATA.y[20:])]
-    sets = DATA, Wrapped(), DataLoader(ragged, batch_size=None)
+    sets = DATA, Wrapped(), ragged
     scores = [sr.evaluate(model, sr.Eval(data, toy.loss))["loss"] for data in sets]
     assert scores[1:] == pytest.approx(scores[:1] * 2)
     with pytest.raises(sr.BadInput, match="batch_size=None"):
-        sr.evaluate(model, sr.Eval(ragged, toy.loss))
+        sr.evaluate(model, sr.Eval(ragged, toy.loss, batch_size=2))
 
 
 def taken_apart():
@@ -226,11 +228,11 @@ def taken_apart():
 @pytest.mark.parametrize(
     ("data", "size", "collate"),
     [
-        (lambda: BATCHES, None, None),
+        (lambda: BATCHES, None, default_collate),
         (lambda: BATCHES, 4, None),
         (lambda: BATCHES, 4, default_collate),
-        (Made, None, None),
-        (taken_apart, 4, None),
+        (Made, 3, None),
+        (taken_apart, 5, None),
         (Wrapped, 3, None),
         (Wrapped, 4, default_collate),
     ],
@@ -246,6 +248,7 @@ def test_examples_with_the_shape_of_batches_are_stacked(tmp_path, capsys, data, 
     ("data", "size", "shape", "firsts"),
     [
         (Wrapped, 4, (4, 4, 6), [0, 16, 8]),
+        (Made, None, (32, 4, 6), [0, 8, 16]),
         (lambda: Trimming(DATA, 12), None, (12, 6), [0, 12, 0]),
         (lambda: DataLoader(DATA, 12, sampler=Rotating()), 18, (12, 6), [0, 12, 0]),
     ],

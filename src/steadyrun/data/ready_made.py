@@ -1,6 +1,6 @@
-"""Tell ready-made batches from examples by where they come from.
+"""Tell ready-made batches from examples, by where they come from and by their shape.
 
-Their shape cannot tell: a tagged sequence looks just like a batch of rows and their labels.
+Shape alone cannot tell: a tagged sequence looks just like a batch of rows and their labels.
 """
 
 import gc
@@ -20,7 +20,7 @@ _MOST_REFERENCES = 100  # an object with more is data, and not a wrapper
 class Recogniser:
     """Judges the data of `name` by its first item, and tells the user if there is room for doubt.
 
-    A script that gives sizes, and not that of its loader's batches, may mean to stack those.
+    A script that asks for batches of another size means to stack its items.
     """
 
     def __init__(self, name: str, batch_size: int | None, micro_batch_size: int | None) -> None:
@@ -28,23 +28,26 @@ class Recogniser:
         self._verdict: bool | None = None
 
     def is_batch(self, item: Any, iterator: Iterator[Any] | None = None) -> bool:
-        """Whether `iterator`, which has just given `item`, passes on a DataLoader's batches."""
+        """`iterator` has just given `item`. Without one, the item is the first of a list."""
         if self._verdict is None:
             self._verdict = self._judge(item, iterator)
         return self._verdict
 
     def _judge(self, item: Any, iterator: Iterator[Any] | None) -> bool:
         size = batches.length(item)
-        is_loaders = size > 1 and size in _batch_sizes_behind(iterator)
+        if not (_has_shape_of_batch(item) or (size > 1 and size in _batch_sizes_behind(iterator))):
+            return False
         as_examples = "If each is one example, give collate=torch.utils.data.default_collate."
-        if is_loaders and (self._batch_size in (None, size) or self._micro_batch_size == size):
-            console.say(f"{self._name!r} passes on a DataLoader's batches of {size}. {as_examples}")
-            return True
-        if is_loaders or _has_shape_of_batch(item):
-            console.warn(
-                f"The items of {self._name!r} have the shape of batches of {size}, and are stacked "
-                f"as examples. {batches.IF_READY_MADE} {as_examples}"
+        is_asked_for = iterator is not None and size in (self._batch_size, self._micro_batch_size)
+        if self._batch_size is None or is_asked_for:
+            console.say(
+                f"The items of {self._name!r} are taken as batches of {size}. {as_examples}"
             )
+            return True
+        console.warn(
+            f"The items of {self._name!r} have the shape of batches of {size}, and are stacked "
+            f"as examples. {batches.IF_READY_MADE} {as_examples}"
+        )
         return False
 
 

@@ -80,8 +80,8 @@ def open_source(data: Any, reading: LoadOptions) -> Source:
     recogniser = None if reading.collate or reading.legacy else reading.recogniser
     if not _is_indexed(data, reading.name):
         return _open_stream(data, reading, batched=recogniser.is_batch if recogniser else False)
-    if recogniser and isinstance(data, list | tuple):
-        recogniser.is_batch(data[0])  # which only warns, as a list has no loader behind it
+    if recogniser and isinstance(data, list | tuple) and recogniser.is_batch(data[0]):
+        return _open_stream(data, reading, batched=True)
     return _open_indexed(data, reading)
 
 
