@@ -66,6 +66,12 @@ def test_other_shapes_of_record(save, content, cells):
 
 
 @pytest.mark.usefixtures("size")
+def test_a_record_after_the_list_is_not_passed_over(save):
+    with pytest.raises(BadInput, match="not valid JSON"):
+        cells_of(save("a.json", json.dumps(RECORDS, indent=1) + LINES[0]))
+
+
+@pytest.mark.usefixtures("size")
 def test_a_text_that_python_wrote_as_nan_is_missing(save):
     path = save("a.json", json.dumps([{"text": float("nan")}, {"text": 'say "a": NaN'}]))
     assert [as_text("", "text", cells["text"]) for cells in cells_of(path)] == ["", 'say "a": NaN']

@@ -58,7 +58,8 @@ def stream(path: Path, encoding: str, prefix: str | None) -> Iterator[Any]:
     """The values at ijson's `prefix`; with None, its events."""
     import ijson
 
-    found, options = ijson.sendable_list(), {"use_float": True, "multiple_values": True}
+    # Under any other prefix, a second value would be passed over in silence.
+    found, options = ijson.sendable_list(), {"use_float": True, "multiple_values": not prefix}
     if prefix is None:
         parser = ijson.basic_parse_coro(found, **options)
     else:
