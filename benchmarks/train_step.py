@@ -2,13 +2,20 @@
 
 Both run their own loop on the CPU with fused AdamW, clipping and the same dropout, and save
 nothing on the way. Peak memory is that of the whole process, which for steadyrun includes the
-checkpoints at the start and the end.
+checkpoints at the start and the end. The process is tuned as the command tunes its own.
+
+A process makes seven steps. Steps 2 to 7 include the growth of the heap and the first checkpoint;
+steps 4 to 7 are "warm". The share of the peak counts the operations of the linear layers, the head
+and causal attention, against the best square product that torch reaches here in the same round.
 """
 
 import argparse
+import functools
+import itertools
 import os
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +23,8 @@ import pairs
 
 MODEL = "openai-community/gpt2"
 RATE = 1e-5
-WARM_STEPS = 2  # not timed: the heap grows in the first, and again around the optimizer's state
+STEPS, COLD_STEPS = 7, 3
+LAYERS, WIDTH, VOCABULARY = 12, 768, 50257
 
 
 def steadyrun(windows, dropout: float, folder: Path, tick: Callable[[], None]) -> None:
@@ -72,40 +80,69 @@ def trainer(windows, dropout: float, folder: Path, tick: Callable[[], None]) -> 
 
 
 CONTENDERS = {"steadyrun": steadyrun, "Trainer": trainer}
+PEAK = "the best product"
+
+
+def token_operations(context: int) -> int:
+    """Of a forward and a backward pass."""
+    return 6 * (LAYERS * (12 * WIDTH + context) + VOCABULARY) * WIDTH
+
+
+def time_best_product(args: argparse.Namespace) -> None:
+    import torch
+
+    from steadyrun.models.kernels.matmul import linear
+
+    torch.set_num_threads(args.threads)
+    rates = []
+    for size, product in itertools.product((1024, 2048), (torch.mm, linear)):
+        matrix = torch.randn(size, size)
+        seconds = timeit.repeat(functools.partial(product, matrix, matrix), number=1, repeat=8)
+        rates.append(2 * size**3 / min(seconds))
+    pairs.report(gflops=max(rates) / 1e9)
 
 
 def time_contender(args: argparse.Namespace) -> None:
+    if args.contender == "steadyrun":
+        from steadyrun.cli.process import keep_freed_memory
+
+        keep_freed_memory()
     import torch
 
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    windows, ends = torch.randint(50257, (WARM_STEPS + args.steps, args.context + 1)), []
+    windows, ends = torch.randint(VOCABULARY, (STEPS, args.context + 1)), []
     with tempfile.TemporaryDirectory() as folder:
         train = CONTENDERS[args.contender]
         train(windows, args.dropout[0], Path(folder), lambda: ends.append(time.perf_counter()))
     assert len(ends) == len(windows)
-    pairs.report(speed=args.steps * args.context / (ends[-1] - ends[WARM_STEPS - 1]))
+    early, warm = ((STEPS - n) * args.context / (ends[-1] - ends[n - 1]) for n in (1, COLD_STEPS))
+    pairs.report(early=early, warm=warm, gflops=warm * token_operations(args.context) / 1e9)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dropout", type=float, nargs="+", default=[0.0, 0.1])
-    parser.add_argument("--steps", type=int, default=3, help="how many are timed")
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=pairs.ROUNDS)
-    parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.contender:
-        time_contender(args)
+        (time_best_product if args.contender == PEAK else time_contender)(args)
         return
 
     print(pairs.HEADER)
     for rate in args.dropout:
-        commands = {n: pairs.again("--contender", n, "--dropout", rate) for n in CONTENDERS}
+        names = (PEAK, *CONTENDERS)
+        commands = {n: pairs.again("--contender", n, "--dropout", rate) for n in names}
         results = pairs.compare(commands, args.rounds)
         work = f"training GPT-2 124M, 1×{args.context}, dropout {rate:g}"
-        print(results.row(work, "speed", *CONTENDERS, unit="tokens/s"))
+        print(results.row(f"{work}, steps 2 to 7", "early", *CONTENDERS, unit="tokens/s"))
+        print(results.row("warm", "warm", *CONTENDERS, unit="tokens/s"))
+        print(
+            results.row("warm, as a share of the peak", "gflops", "steadyrun", PEAK, unit="GFLOP/s")
+        )
         print(results.row("its peak memory", "peak_gib", *CONTENDERS, unit="GiB"), flush=True)
 
 
