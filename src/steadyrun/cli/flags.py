@@ -27,7 +27,7 @@ class Machine(Settings):
 
     device: str = setting("auto", "auto, cpu, cuda, cuda:N, mps or xla")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "type of the forward pass; auto is bf16 on a GPU that has it, else fp32"
+        "auto", "type of the forward pass; auto is 16 bits on a GPU that is quick with them"
     )
     threads: int | None = setting(None, "CPU threads", least=1, most=1024)
 
