@@ -37,6 +37,7 @@ test-oldest:
 	.venv-oldest/bin/uv pip compile -q pyproject.toml --extra all --resolution lowest-direct \
 		--python .venv-oldest/bin/python -o .venv-oldest/oldest.txt
 	.venv-oldest/bin/uv pip install -q --python .venv-oldest/bin/python -c .venv-oldest/oldest.txt -e '.[dev]'
+	.venv-oldest/bin/pip install -q --no-deps --upgrade trl  # for its files of chat templates
 	.venv-oldest/bin/pytest -q -n 2 --dist worksteal -m "not slow" --no-plots
 
 test-newest:

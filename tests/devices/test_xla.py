@@ -36,7 +36,7 @@ def adagrad(model):
 
 
 @pytest.mark.parametrize("optimizer", [toy.adamw, sgd])
-def test_each_step_is_one_graph_and_a_changing_rate_compiles_nothing(tmp_path, optimizer):
+def test_each_step_is_one_graph_and_a_changing_rate_compiles_nothing(tmp_path, capsys, optimizer):
     seen = []
 
     def loss(model, batch):
@@ -45,13 +45,16 @@ def test_each_step_is_one_graph_and_a_changing_rate_compiles_nothing(tmp_path, o
 
     hooks = {"set": toy.on_step(20, lambda run: run.send("set", lr=0.003, clip=1.0, ema=0.5))}
     options = SETTINGS | {"micro_batch_size": None, "schedule": "cosine", "optimizer": optimizer}
-    toy.run(tmp_path, tasks=sr.Task(toy.Augmented(), loss), steps=60, hooks=hooks, **options).fit()
+    task = sr.Task(toy.Augmented(1000), loss)  # the end of an epoch would be a read too
+    toy.run(tmp_path, tasks=task, steps=60, hooks=hooks, **options).fit()
 
     compiled, executed, read = zip(*seen, strict=True)
-    assert compiled[3] == compiled[-1]
-    assert executed[-1] - executed[3] == len(seen) - 4
+    for_guard = 1  # its look at the size of the weights
+    assert compiled[-1] - compiled[3] == for_guard
+    assert executed[-1] - executed[3] == len(seen) - 4 + for_guard
     assert len(set(read[3:])) == 3  # at steps 20 and 40
     assert len({row["lr"] for row in support.rows(tmp_path)}) > 50
+    assert "unsaved" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("optimizer", [toy.adamw, sgd, adagrad])

@@ -250,6 +250,7 @@ def _is_clock(thing: object) -> bool:
 def _storage(tensor: torch.Tensor) -> int:
     """The same for a tensor and its views."""
     tensor = torch_private.local(tensor)
-    if tensor.layout == torch.strided and type(tensor) in (torch.Tensor, nn.Parameter):
+    is_plain = tensor.layout == torch.strided and type(tensor) in (torch.Tensor, nn.Parameter)
+    if is_plain and not tensor.is_xla:
         return tensor.untyped_storage().data_ptr() or id(tensor)
     return id(tensor)
