@@ -50,7 +50,7 @@ def test_each_step_is_one_graph_and_a_changing_rate_compiles_nothing(tmp_path, c
 
     compiled, executed, read = zip(*seen, strict=True)
     for_guard = 1  # its look at the size of the weights
-    assert compiled[-1] - compiled[3] == for_guard
+    assert compiled[-1] - compiled[3] <= for_guard  # another test may have compiled it
     assert executed[-1] - executed[3] == len(seen) - 4 + for_guard
     assert len(set(read[3:])) == 3  # at steps 20 and 40
     assert len({row["lr"] for row in support.rows(tmp_path)}) > 50

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from steadyrun.models import hollow
+from steadyrun.models.kernels import adapters
 from steadyrun.runtime import parallel
 from tests import support
 from tests.models import saved_models as saved
@@ -21,6 +22,7 @@ def train_all(folder, models, steps):
     with (
         mock.patch.object(parallel, "_SMALLEST_UNIT", 500),
         mock.patch.object(hollow, "_SMALLEST", 256),
+        mock.patch.object(adapters, "_SMALLEST", 0),
         mock.patch("steadyrun.store.plot.save"),
         mock.patch("steadyrun.models.hub.fetch", lambda name, *rest: (Path(name), "pinned")),
     ):

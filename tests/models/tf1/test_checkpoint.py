@@ -102,7 +102,9 @@ def test_without_hparams_the_heads_are_known_only_for_openais_widths(run, tmp_pa
     (run / "hparams.json").unlink()
     with pytest.raises(BadInput, match="n_head"):
         model_at(run)
-    wide = write_bundle(tmp_path / "wide", "model-1", variables(tiny_gpt2(width=768, layers=1)))
+    wide = write_bundle(
+        tmp_path / "wide", "model-1", variables(tiny_gpt2(width=768, layers=1, inner=8))
+    )
     assert trainable(wide, tokenizer=TOKENIZER).model.architecture.heads == 12
 
 
