@@ -24,10 +24,10 @@ def use_kernels(model: nn.Module, adapted_linear: type) -> None:
         forwards[type(body.norm)] = _norm
         if model.config.hidden_act in ("silu", "swish"):
             forwards[type(body.layers[0].mlp)] = _mlp
-    layer: Any
+    subclasses = {kind: _subclass(kind, forward) for kind, forward in forwards.items()}
     for layer in model.modules():
-        if forward := forwards.get(type(layer)):
-            layer.__class__ = _subclass(type(layer), forward)
+        if type(layer) in subclasses:
+            layer.__class__ = subclasses[type(layer)]
 
 
 @functools.cache

@@ -251,6 +251,6 @@ def _storage(tensor: torch.Tensor) -> int:
     """The same for a tensor and its views."""
     tensor = torch_private.local(tensor)
     is_plain = tensor.layout == torch.strided and type(tensor) in (torch.Tensor, nn.Parameter)
-    if is_plain and not tensor.is_xla:
+    if is_plain and tensor.device.type != "xla":
         return tensor.untyped_storage().data_ptr() or id(tensor)
     return id(tensor)
