@@ -283,17 +283,24 @@ def test_what_is_set_aside_or_left_over_stays_bounded(run):
     assert not list(run.rglob(f"{files.TEMPORARY}*"))
 
 
-def test_a_false_start_that_is_killed_while_it_is_cleared_can_still_be_mended(tmp_path, whole):
+@pytest.mark.parametrize("name", ["step-00000000.json", "metrics.jsonl", "journal.jsonl"])
+def test_a_false_start_that_is_killed_while_it_is_cleared_can_still_be_mended(
+    tmp_path, whole, name
+):
     def crash(operation):
-        if operation.path == "aside/false-start/journal.jsonl":
+        if operation.path == f"aside/false-start/{name}":
             raise toy.Crash
 
     with pytest.raises(ZeroDivisionError):
         tasks = sr.Task(toy.Augmented(), lambda m, b: toy.loss(m, b) + 1 // (not m.training))
         fit(tmp_path, model=toy.model(batch_norm=True), tasks=tasks)
+    own = [tmp_path / folder / "notes.txt" for folder in ("checkpoints", "tensorboard")]
+    for path in own:
+        path.write_text("mine")
     with disk.before(tmp_path, crash), pytest.raises(toy.Crash):
         fit(tmp_path)
     fit(tmp_path)
+    assert [path.read_text() for path in own] == ["mine", "mine"]
     assert_identical(tmp_path, whole)
 
 

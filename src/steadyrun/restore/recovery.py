@@ -10,9 +10,9 @@ from steadyrun.base import files
 from steadyrun.control.journal import Entry, Journal
 from steadyrun.errors import Damaged
 from steadyrun.store import samples
-from steadyrun.store.catalog import CheckpointCatalog, undecided
+from steadyrun.store.catalog import INDEX, CheckpointCatalog, undecided
 from steadyrun.store.folder import Folder, read_assets
-from steadyrun.store.manifest import Manifest, check_file
+from steadyrun.store.manifest import DATA_NAME, MANIFEST_NAME, Manifest, check_file
 
 if TYPE_CHECKING:
     from steadyrun.runtime.world import World
@@ -120,11 +120,15 @@ def clear_false_start(folder: Folder) -> None:
     def move() -> None:
         files.make_folder(folder.aside)
         files.make_folder(target)
+        index = folder.checkpoints / INDEX
+        present = sorted(folder.checkpoints.glob("*"))  # some may be the user's own
+        manifests = [path for path in present if MANIFEST_NAME.fullmatch(path.name)]
+        tensors = [path for path in present if DATA_NAME.fullmatch(path.name)]
         # The journal last: until then it says that the checkpoints are not needed.
-        for path in (folder.checkpoints, folder.metrics, folder.tensorboard, folder.journal):
+        for path in (index, *manifests, *tensors, folder.metrics, folder.journal):
             if path.exists():
                 path.replace(target / path.name)
-            files.sync(folder.path)
+                files.sync(path.parent)
 
     files.retry_write(move, "clear a false start")
 
