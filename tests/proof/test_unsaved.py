@@ -137,6 +137,7 @@ def test_what_a_loop_carries_from_turn_to_turn_is_named(tmp_path, capsys, name):
 
 CORRECT = {
     "a name assigned in a test": {"body": "if (n := i + 1) > 1:\n  train(n)"},
+    "a name assigned in a call": {"body": "train(n := i + 1)\ntrain(n)"},
     "a score ahead of the epoch": {"first": "score = model(torch.ones(2))\nprint(score)"},
     "a printed sum": {
         "first": "total, seen = 0.0, 0",

@@ -134,7 +134,7 @@ class Flow:
                 given = ast.Tuple([*value.args, *(keyword.value for keyword in value.keywords)])
                 return self._assignment([ast.Attribute(owner, "")], given, live, replaces=False)
             case ast.Expr(value):
-                return live | self._reads(value), not isinstance(value, ast.Constant)
+                return self._guarded([value], live, not isinstance(value, ast.Constant))
             case ast.If(test, body, orelse):
                 (one, first), (other, second) = self._block(body, live), self._block(orelse, live)
                 return self._guarded([test], one | other, first or second)
@@ -169,7 +169,7 @@ class Flow:
         effect = bool((bound | changed) & live or changed & (self._kept | self._aliases))
         if not effect:
             return self._guarded([value], live, False)
-        return (live - bound if replaces else live) | self._reads(value, *targets), True
+        return self._guarded([value, *targets], live - bound if replaces else live, True)
 
     def _loop(self, node: ast.For | ast.While, after: Names) -> tuple[Names, bool]:
         """A loop is taken to make at least one turn, as the one in which a run resumes does."""
