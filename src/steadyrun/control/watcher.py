@@ -16,7 +16,8 @@ from steadyrun.control.commands import Command
 from steadyrun.control.inbox import Answer, Inbox
 from steadyrun.store.folder import Folder
 
-_POLL_SECONDS = 0.05
+# Each look holds up a small model's step, so the pause grows while no command comes.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _GROWTH = 0.05, 0.25, 1.5  # seconds, and a factor
 _PUBLISH_SECONDS = 1.0
 
 
@@ -52,9 +53,12 @@ class Watcher:
                     status.publish_on_full_disk(self._folder, replace(current, message=message))
 
     def _watch(self) -> None:
-        published = time.monotonic()
-        while not self._closed.wait(_POLL_SECONDS):
+        published, pause = time.monotonic(), _SHORTEST_PAUSE
+        while not self._closed.wait(pause):
+            known = len(self._seen)
             self._look()
+            is_quiet = len(self._seen) == known
+            pause = min(pause * _GROWTH, _LONGEST_PAUSE) if is_quiet else _SHORTEST_PAUSE
             if time.monotonic() - published >= _PUBLISH_SECONDS:
                 published = time.monotonic()
                 self.publish()
