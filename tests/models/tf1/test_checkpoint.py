@@ -98,13 +98,12 @@ def test_a_flipped_bit_fails_a_checksum(run, file):
         model_at(run)
 
 
+@pytest.mark.slow
 def test_without_hparams_the_heads_are_known_only_for_openais_widths(run, tmp_path):
     (run / "hparams.json").unlink()
     with pytest.raises(BadInput, match="n_head"):
         model_at(run)
-    wide = write_bundle(
-        tmp_path / "wide", "model-1", variables(tiny_gpt2(width=768, layers=1, inner=8))
-    )
+    wide = write_bundle(tmp_path / "wide", "model-1", variables(tiny_gpt2(width=768, layers=1)))
     assert trainable(wide, tokenizer=TOKENIZER).model.architecture.heads == 12
 
 

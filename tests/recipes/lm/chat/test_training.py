@@ -68,6 +68,7 @@ def test_a_step_is_that_of_the_records_taken_one_by_one(tmp_path, family, kind, 
     assert_stepped_by_the_gradient(run, model, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_loss_and_gradient_of_pairs_are_those_of_trl(tmp_path, llama):
     """At the second step, where the model differs from its reference."""
     import datasets
