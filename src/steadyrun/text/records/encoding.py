@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from steadyrun.errors import BadInput
 from steadyrun.text.records.layout import ChatLayout
-from steadyrun.text.records.record import Account, Chat, Completion, Record
+from steadyrun.text.records.record import Chat, Completion, Record, RecordAccount
 from steadyrun.text.tokenizer import Tokenizer, shared_length, with_start
 
 Tokens = npt.NDArray[np.int64]
@@ -35,7 +35,7 @@ class Question:
     wanted: str | None
 
 
-def encode(record: Record, layout: ChatLayout, account: Account) -> list[Marked]:
+def encode(record: Record, layout: ChatLayout, account: RecordAccount) -> list[Marked]:
     """The sequences of a record, or none if it has nothing to train on."""
     where = record.where
     if not record.is_wanted:
@@ -58,7 +58,7 @@ def encode(record: Record, layout: ChatLayout, account: Account) -> list[Marked]
 
 
 def question(
-    where: str, asked: Chat | Completion, layout: ChatLayout, account: Account
+    where: str, asked: Chat | Completion, layout: ChatLayout, account: RecordAccount
 ) -> Question:
     tokenizer = layout.tokenizer
     if isinstance(asked, Completion):
@@ -78,7 +78,7 @@ def question(
 
 
 def _version(
-    where: str, version: Chat | Completion, layout: ChatLayout, account: Account
+    where: str, version: Chat | Completion, layout: ChatLayout, account: RecordAccount
 ) -> list[Marked]:
     tokenizer = layout.tokenizer
     if isinstance(version, Chat):

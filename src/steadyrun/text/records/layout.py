@@ -18,7 +18,7 @@ from steadyrun.base.files import expanded
 from steadyrun.errors import BadInput
 from steadyrun.text.records import template as templates
 from steadyrun.text.records.messages import REASONING, Message
-from steadyrun.text.records.record import Account, Chat, Turn, shared_text
+from steadyrun.text.records.record import Chat, RecordAccount, Turn, shared_text
 from steadyrun.text.records.template import Refused, Template
 from steadyrun.text.tokenizer import Tokenizer
 
@@ -88,13 +88,13 @@ class ChatLayout:
             files[_GENERATION_CONFIG] = json.dumps(config, indent=2).encode()
         return files
 
-    def prompt(self, where: str, chat: Chat, account: Account) -> str:
+    def prompt(self, where: str, chat: Chat, account: RecordAccount) -> str:
         """What the model reads before it answers `chat`."""
         chat = self._fitted(where, chat, account)
         with self._explaining(where):
             return self._render(chat, len(chat.turns), asking=True)
 
-    def passages(self, where: str, chat: Chat, account: Account) -> list[Passage]:
+    def passages(self, where: str, chat: Chat, account: RecordAccount) -> list[Passage]:
         """Each answer, after just the text that the model would see when it gives that answer.
 
         A chat is one passage, unless the template rewrites earlier turns as the chat goes on.
@@ -184,7 +184,7 @@ class ChatLayout:
     def _specials(self) -> dict[str, int]:
         return {text: token for text, token in self.tokenizer.added.items() if text.strip()}
 
-    def _fitted(self, where: str, chat: Chat, account: Account) -> Chat:
+    def _fitted(self, where: str, chat: Chat, account: RecordAccount) -> Chat:
         """`chat`, with what the template cannot render moved to where it can, or named."""
         if chat.tools and not self._shows_tools:
             account.leave_out("tools")
@@ -196,7 +196,7 @@ class ChatLayout:
             turns[:2] = [Turn(turns[1].message | {"content": joined})]
         return replace(chat, turns=tuple(turns))
 
-    def _message(self, where: str, message: Message, account: Account) -> Message:
+    def _message(self, where: str, message: Message, account: RecordAccount) -> Message:
         for key in message:
             if key not in _KNOWN_KEYS and key not in self._fields:
                 account.leave_out(key)

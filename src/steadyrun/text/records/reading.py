@@ -12,7 +12,7 @@ from steadyrun.readers import Row, Table, as_text, nested
 from steadyrun.readers.dialogue import CHAT_NAMES, is_turn
 from steadyrun.readers.tables.table import plain_name
 from steadyrun.text.records.messages import REASONING, Message, as_turns, read_message, read_tools
-from steadyrun.text.records.record import Account, Chat, Completion, Record, Turn, shared_text
+from steadyrun.text.records.record import Chat, Completion, Record, RecordAccount, Turn, shared_text
 from steadyrun.text.records.settings import RecordReading
 from steadyrun.text.token_file import is_token_file
 
@@ -81,7 +81,7 @@ class RecordTable:
             return cls(table, {"chat": column})
         return None if answered else cls(table, {"prompt": column})
 
-    def records(self, account: Account, *, prefers_chats: bool) -> Iterator[Record]:
+    def records(self, account: RecordAccount, *, prefers_chats: bool) -> Iterator[Record]:
         """With `prefers_chats`, a `prompt` is a user's turn unless a `completion` follows it."""
         for row in self.table:
             cells = _Cells(row, self._columns(tuple(row.cells)))
@@ -136,7 +136,7 @@ class _Cells:
         return names["answer"][:1] == ["completion"] or not prefers_chats
 
 
-def _record(cells: _Cells, account: Account, as_chat: bool) -> Record:
+def _record(cells: _Cells, account: RecordAccount, as_chat: bool) -> Record:
     where, identity = cells.where, cells.peek("id")
     parts = ["chosen", "rejected"] if cells.peek("chosen") or cells.peek("rejected") else ["answer"]
     if (verdict := str(cells.peek("verdict")).strip().lower()) in ("true", "false"):
@@ -160,7 +160,7 @@ def _parted(chosen: str, rejected: str) -> list[Completion]:
     return [Completion(prompt, text[len(prompt) :]) for text in (chosen, rejected)]
 
 
-def _chats(cells: _Cells, parts: Sequence[str], account: Account) -> list[Chat]:
+def _chats(cells: _Cells, parts: Sequence[str], account: RecordAccount) -> list[Chat]:
     where = cells.where
     if len(parts) == 1 and cells.peek("chat"):
         prompt, answers = list[Message](), [_messages(cells, "chat")]
@@ -237,7 +237,7 @@ def _history(cells: _Cells) -> list[Message]:
     ]
 
 
-def _turn(where: str, message: Message, account: Account, *, trained: bool) -> Turn:
+def _turn(where: str, message: Message, account: RecordAccount, *, trained: bool) -> Turn:
     message = dict(message)
     weight = message.pop("weight", 1)
     if message["role"] != "assistant":

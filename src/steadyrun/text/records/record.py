@@ -44,7 +44,7 @@ class Record:
 
 
 @dataclass
-class Account:
+class RecordAccount:
     unused: list[str] = field(default_factory=list)  # fields
     # For each remark: how many records it is true of, and where the first and the last are.
     remarks: dict[str, tuple[int, str, str]] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from steadyrun.base import console, files
 from steadyrun.text import holdout
 from steadyrun.text.holdout import Text
 from steadyrun.text.records.encoding import Marked
-from steadyrun.text.records.record import Account
+from steadyrun.text.records.record import RecordAccount
 from steadyrun.text.records.template import is_plain
 from steadyrun.text.source import counted
 from steadyrun.text.token_file import Offsets, TokenFile
@@ -90,8 +90,8 @@ class Records:
         return self.file.notes.get("template")
 
     @property
-    def account(self) -> Account:
-        return Account(self.file.notes.get("unused", []), self.file.notes.get("remarks", {}))
+    def account(self) -> RecordAccount:
+        return RecordAccount(self.file.notes.get("unused", []), self.file.notes.get("remarks", {}))
 
     @cached_property
     def lengths(self) -> Offsets:

@@ -22,7 +22,7 @@ from steadyrun.text.records import encoding
 from steadyrun.text.records.encoding import Marked
 from steadyrun.text.records.layout import ChatLayout
 from steadyrun.text.records.reading import RecordTable
-from steadyrun.text.records.record import Account, Chat, Record
+from steadyrun.text.records.record import Chat, Record, RecordAccount
 from steadyrun.text.records.sets import Records, stored
 from steadyrun.text.records.settings import RecordReading
 from steadyrun.text.source import Source, covering_tokenizer
@@ -51,7 +51,7 @@ class RecordSource:
 
     def has_chats(self) -> bool:
         """Whether any file begins with one, for a model that has no template."""
-        readings = (t.records(Account(), prefers_chats=False) for t in self.tables.values())
+        readings = (t.records(RecordAccount(), prefers_chats=False) for t in self.tables.values())
         firsts = (record for reading in readings for record in itertools.islice(reading, 1))
         return any(isinstance(record.versions[0], Chat) for record in firsts)
 
@@ -85,7 +85,7 @@ class RecordSource:
         return Records.of(source.label, file)
 
     def write(self, path: Path, layout: ChatLayout, piece: int = _PIECE, /, **notes: Any) -> None:
-        account, kinds, read = Account(), dict[str, str](), readers.Account()
+        account, kinds, read = RecordAccount(), dict[str, str](), readers.Account()
 
         def stretches() -> Iterator[Stretch]:
             with console.progress(f"Tokenising {self.source.label}", None) as advance:
@@ -109,7 +109,7 @@ class RecordSource:
         self,
         layout: ChatLayout,
         piece: int,
-        account: Account,
+        account: RecordAccount,
         kinds: dict[str, str],
         read: readers.Account,
     ) -> Iterator[list[Marked]]:
@@ -145,7 +145,7 @@ def covering(
     if not records or any(source.encoded for source in sources):
         return covering_tokenizer(sources)
     layout = ChatLayout.choose(chat_template, character_tokenizer("", with_end=True))
-    seen, account = set[str](), Account()
+    seen, account = set[str](), RecordAccount()
     for each in records:
         for table in each.tables.values():
             for record in table.records(account, prefers_chats=not layout.is_plain):

@@ -12,7 +12,7 @@ from steadyrun.models.generation.batch import Asked, Greedy
 from steadyrun.models.generation.sampling import Sampling
 from steadyrun.recipes.lm.chat.batches import Batch, Collate, answer_loss, count_trained
 from steadyrun.text.records.layout import THOUGHT_END, ChatLayout, without_reasoning
-from steadyrun.text.records.record import Account, Chat, Turn
+from steadyrun.text.records.record import Chat, RecordAccount, Turn
 from steadyrun.text.records.sets import Records
 from steadyrun.text.tokenizer import last_tokens
 from steadyrun.text.vocabulary import UNKNOWN
@@ -81,7 +81,7 @@ class Questions:
         answerer, layout = self.answerer, self.answerer.layout
         if prompt:
             chat = Chat((Turn({"role": "user", "content": prompt}),))
-            prompts = [layout.tokenizer.encode(layout.prompt("The prompt", chat, Account()))]
+            prompts = [layout.tokenizer.encode(layout.prompt("The prompt", chat, RecordAccount()))]
             questions, wanted = [prompt], [""]
         else:
             count = min(sampling.samples, len(self.records))

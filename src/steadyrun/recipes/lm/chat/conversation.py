@@ -13,7 +13,7 @@ from steadyrun.recipes.job import Target
 from steadyrun.recipes.lm.chat.data import target_layout
 from steadyrun.recipes.lm.loading import Loaded
 from steadyrun.text.records.messages import read_message, read_tools
-from steadyrun.text.records.record import Account, Chat, Turn
+from steadyrun.text.records.record import Chat, RecordAccount, Turn
 
 
 class Assistant:
@@ -28,7 +28,8 @@ class Assistant:
         if sampling.endless or sampling.reset_on or sampling.reset_after:
             raise BadInput("An answer has an end. Leave out --endless and the --reset flags.")
         turns = tuple(Turn(read_message("The chat", message)) for message in messages)
-        chat, account = Chat(turns, read_tools("The chat", tools) if tools else None), Account()
+        chat = Chat(turns, read_tools("The chat", tools) if tools else None)
+        account = RecordAccount()
         size = sampling.window or self._model.positions
         room = size - min(sampling.limit or 0, size // 4)
         prompt = self._layout.prompt("The chat", chat, account)

@@ -22,7 +22,7 @@ from steadyrun.recipes.lm.chat.data import Data
 from steadyrun.text import holdout, token_file, tokenising
 from steadyrun.text.corpus import VAL, Corpus
 from steadyrun.text.records.reading import ANSWERS, INPUTS, QUESTIONS, RecordTable
-from steadyrun.text.records.record import Account, Chat, Completion
+from steadyrun.text.records.record import Chat, Completion, RecordAccount
 from steadyrun.text.source import Source
 from steadyrun.text.token_file import TokenFile
 from steadyrun.text.tokenizer import Tokenizer
@@ -124,7 +124,7 @@ def _as_records(records: RecordTable) -> Iterator[Document]:
         return (Row(row.path, row.line, {c: row.cells[c] for c in kept}) for row in table)
 
     narrow = RecordTable(dataclasses.replace(table, columns=tuple(kept), rows=rows), records.named)
-    for record in narrow.records(Account(), prefers_chats=False):
+    for record in narrow.records(RecordAccount(), prefers_chats=False):
         if parts := list(_parts(record.versions[0])):
             yield Document(record.where, parts)
 

@@ -22,7 +22,7 @@ from steadyrun.recipes.lm.settings import Predict, Score
 from steadyrun.text.records import encoding
 from steadyrun.text.records.layout import ChatLayout, reasoning_in, without_reasoning
 from steadyrun.text.records.reading import RecordTable
-from steadyrun.text.records.record import Account, Chat, Completion, Record, Turn
+from steadyrun.text.records.record import Chat, Completion, Record, RecordAccount, Turn
 from steadyrun.text.records.sets import Records
 from steadyrun.text.records.source import RecordSource
 from steadyrun.text.source import Source, counted
@@ -73,7 +73,7 @@ def predict(
     layout = target_layout(target, loaded.tokenizer, settings.chat_template)
     prefers_chats = not (layout.is_plain or target_decisions(target).only_completions)
 
-    account, ids, questions, has_chats = Account(), [], [], False
+    account, ids, questions, has_chats = RecordAccount(), [], [], False
     for record in _records(source, settings, account, prefers_chats):
         question = encoding.question(record.where, record.versions[0], layout, account)
         if not question.ids:
@@ -120,7 +120,7 @@ def _shown(answer: str, layout: ChatLayout, is_chat: bool) -> dict[str, str]:
 
 
 def _records(
-    source: Source, settings: Predict, account: Account, prefers_chats: bool
+    source: Source, settings: Predict, account: RecordAccount, prefers_chats: bool
 ) -> Iterator[Record]:
     """In a file of plain text, each line is a prompt."""
     for path in source.files:
