@@ -80,7 +80,8 @@ def outcome(root):
 @pytest.fixture(autouse=True, scope="module")
 def short_waits():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(watcher, "_POLL_SECONDS", 0.005)
+        patch.setattr(watcher, "_SHORTEST_PAUSE", 0.005)
+        patch.setattr(watcher, "_LONGEST_PAUSE", 0.005)
         patch.setattr(files, "pause", lambda seconds: time.sleep(0.002))
         yield
 
