@@ -12,7 +12,7 @@ import pytest
 from steadyrun.errors import BadInput
 from steadyrun.readers import read_documents
 from steadyrun.text.records.reading import RecordTable
-from steadyrun.text.records.record import Account
+from steadyrun.text.records.record import RecordAccount
 from steadyrun.text.records.settings import RecordReading
 
 ROUNDS = 150
@@ -69,7 +69,7 @@ def damaged(content, rng):
 
 def read_all(path):
     if ".json" in path.suffix and (table := RecordTable.open(path, RecordReading())):
-        list(table.records(Account(), prefers_chats=True))
+        list(table.records(RecordAccount(), prefers_chats=True))
         return
     for document in read_documents(path):
         for part in document.parts:
