@@ -71,10 +71,15 @@ class Results:
     def row(
         self, work: str, figure: str, ours: str, peer: str, *, unit: str = "", invert: bool = False
     ) -> str:
-        """A row under `HEADER`. The ratio is ours to the peer's, or with `invert` its inverse."""
+        """A row under `HEADER`. The ratio is ours to the peer's, or with `invert` its inverse.
+
+        The two figures are from the round with the median ratio, so that their quotient is it.
+        """
         ratios = self.ratios(figure, peer, ours) if invert else self.ratios(figure, ours, peer)
-        mine, theirs = (f"{_round(self.median(figure, n))} {unit}".strip() for n in (ours, peer))
-        spread = f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
+        ratio = statistics.median_low(ratios)
+        turns = self.rounds[ratios.index(ratio)]
+        mine, theirs = (f"{_round(turns[n][figure])} {unit}".strip() for n in (ours, peer))
+        spread = f"{ratio:.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
         return f"| {work} | {mine} | {peer}: {theirs} | {spread} |"
 
 
