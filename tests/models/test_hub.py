@@ -1,4 +1,5 @@
 import http.server
+import json
 import subprocess
 import sys
 import threading
@@ -153,3 +154,40 @@ def test_importing_it_imports_nothing_slow():
     slow = "{'torch', 'huggingface_hub', 'transformers'}"
     code = f"import sys, steadyrun.models.hub; assert not {slow} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_mirror_whose_listing_is_stale_still_serves(tmp_path, monkeypatch):
+    files = {"config.json": b"{}", "model.safetensors": b"weights"}
+
+    class Mirror(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path, siblings = self.path.partition("?")[0], [{"rfilename": name} for name in files]
+            if "/resolve/" in path:
+                body = files[path.rpartition("/")[2]]
+            elif path.endswith(f"/tree/{COMMIT}"):
+                sizes = [{"path": name, "size": len(files[name])} for name in files]
+                body = json.dumps([size | {"type": "file", "oid": "0"} for size in sizes]).encode()
+            elif "/tree/" in path:
+                return self.send_error(404)
+            else:
+                sha = COMMIT if COMMIT in path else "f" * 40
+                body = json.dumps({"id": "x", "sha": sha, "siblings": siblings}).encode()
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", str(len(body)))
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return self.wfile.write(body * (self.command == "GET"))
+
+        def do_GET(self):
+            self.do_HEAD()
+
+    fetch = f"from steadyrun.models import hub; print(hub.fetch('a/b', {PATTERNS})[1])"
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        for is_offline in "01":
+            monkeypatch.setenv("HF_HUB_OFFLINE", is_offline)
+            assert subprocess.check_output([sys.executable, "-c", fetch], text=True) == f"{COMMIT}\n"
+        server.shutdown()

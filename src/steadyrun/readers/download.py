@@ -61,16 +61,20 @@ def snapshot(
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         if check:
             check(list(sizes))
-        missing = [
-            file
-            for file in matching(list(sizes), patterns)
-            if not hub.try_to_load_from_cache(name, file, revision=info.sha, repo_type=kind)
-        ]
-        if missing:
-            console.say(
-                f"Downloading {name} ({console.size(sum(map(sizes.__getitem__, missing)))})"
-            )
         try:
+            commit = info.sha
+            if "config.json" in sizes:
+                # As in transformers, this file names the commit: a mirror's listing can be stale.
+                config = hub.hf_hub_download(name, "config.json", tqdm_class=Bar, **where)
+                commit = where["revision"] = Path(config).parent.name
+            missing = [
+                sizes[file]
+                for file in matching(list(sizes), patterns)
+                if not hub.try_to_load_from_cache(name, file, revision=commit, repo_type=kind)
+            ]
+            if missing:
+                size = f" ({console.size(sum(missing))})" if any(missing) else ""
+                console.say(f"Downloading {name}{size}")
             return Path(
                 hub.snapshot_download(name, allow_patterns=[*patterns], tqdm_class=Bar, **where)
             )
