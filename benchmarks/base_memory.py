@@ -88,7 +88,7 @@ def peaks(words: list[object], stage: str = "all", ranks: int = 1) -> list[int]:
 def measure(model: Path, text: Path, case: str, args: argparse.Namespace) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as run:
         train = ["train", "lm", text, "--run", run, "--model", model, "--quiet"]
-        train += ["--context", args.context]
+        train += ["--context", args.context, "--precision", "fp32"]
         train += ["--val-fraction", 0, "--sample-every", "never", "--log-every", 1]
         if case == "fsdp":
             train += ["--lora", 8, "--base-dtype", "fp32", "--batch-size", 2, "--steps", 1]

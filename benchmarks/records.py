@@ -70,6 +70,7 @@ def train_ours(data: Path, batch: int, model: str, folder: str) -> float:
     settings = {"lora": 8, "epochs": 1, "val_fraction": 0, "sample_every": "never"}
     hooks = {"clock": sr.every(1, lambda run, event: times.append(time.perf_counter()))}
     options = {"model": model, "batch_size": batch, "base_dtype": "fp32", "device": "cpu"}
+    options["precision"] = "fp32"
     sr.train("lm", data, run=Path(folder, "run"), hooks=hooks, **options, **settings)
     return times[-1] - times[0]
 

@@ -1,12 +1,13 @@
-"""A training step of GPT-2 124M on one window of 1,024 tokens in fp32, beside the Trainer.
+"""A training step of GPT-2 124M on one window of 1,024 tokens, beside the Trainer.
 
-Both run their own loop on the CPU with fused AdamW, clipping and the same dropout, and save
-nothing on the way. Peak memory is that of the whole process, which for steadyrun includes the
-checkpoints at the start and the end. The process is tuned as the command tunes its own.
+Both run their own loop on the CPU with fused AdamW, clipping and the same dropout and
+precision, and save nothing on the way. Peak memory is that of the whole process, which for
+steadyrun includes the checkpoints at the start and the end. The process is tuned as the command
+tunes its own.
 
 A process makes seven steps. Steps 2 to 7 include the growth of the heap and the first checkpoint;
 steps 4 to 7 are "warm". The share of the peak counts the operations of the linear layers, the head
-and causal attention, against the best square product that torch reaches here in the same round.
+and causal attention, against the best square fp32 product that torch reaches in the same round.
 """
 
 import argparse
@@ -27,7 +28,9 @@ STEPS, COLD_STEPS = 7, 3
 LAYERS, WIDTH, VOCABULARY = 12, 768, 50257
 
 
-def steadyrun(windows, dropout: float, folder: Path, tick: Callable[[], None]) -> None:
+def steadyrun(
+    windows, dropout: float, precision: str, folder: Path, tick: Callable[[], None]
+) -> None:
     import torch
 
     import steadyrun as sr
@@ -49,13 +52,16 @@ def steadyrun(windows, dropout: float, folder: Path, tick: Callable[[], None]) -
             clip=1.0,
             save_every="never",
             device="cpu",
+            precision=precision,
             threads=torch.get_num_threads(),
         ),
         hooks={"clock": sr.every(1, lambda run, event: tick())},
     ).fit()
 
 
-def trainer(windows, dropout: float, folder: Path, tick: Callable[[], None]) -> None:
+def trainer(
+    windows, dropout: float, precision: str, folder: Path, tick: Callable[[], None]
+) -> None:
     from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     class Clock(TrainerCallback):
@@ -73,6 +79,7 @@ def trainer(windows, dropout: float, folder: Path, tick: Callable[[], None]) -> 
             optim="adamw_torch_fused",
             save_strategy="no",
             use_cpu=True,
+            bf16=precision == "bf16",
         ),
         train_dataset=[{"input_ids": row, "labels": row} for row in windows[:, :-1]],
         callbacks=[Clock()],
@@ -114,7 +121,8 @@ def time_contender(args: argparse.Namespace) -> None:
     windows, ends = torch.randint(VOCABULARY, (STEPS, args.context + 1)), []
     with tempfile.TemporaryDirectory() as folder:
         train = CONTENDERS[args.contender]
-        train(windows, args.dropout[0], Path(folder), lambda: ends.append(time.perf_counter()))
+        how = args.dropout[0], args.precision
+        train(windows, *how, Path(folder), lambda: ends.append(time.perf_counter()))
     assert len(ends) == len(windows)
     early, warm = ((STEPS - n) * args.context / (ends[-1] - ends[n - 1]) for n in (1, COLD_STEPS))
     pairs.report(early=early, warm=warm, gflops=warm * token_operations(args.context) / 1e9)
@@ -123,6 +131,7 @@ def time_contender(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dropout", type=float, nargs="+", default=[0.0, 0.1])
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=pairs.ROUNDS)
@@ -137,7 +146,7 @@ def main() -> None:
         names = (PEAK, *CONTENDERS)
         commands = {n: pairs.again("--contender", n, "--dropout", rate) for n in names}
         results = pairs.compare(commands, args.rounds)
-        work = f"training GPT-2 124M, 1×{args.context}, dropout {rate:g}"
+        work = f"training GPT-2 124M, 1×{args.context}, {args.precision}, dropout {rate:g}"
         print(results.row(f"{work}, steps 2 to 7", "early", *CONTENDERS, unit="tokens/s"))
         print(results.row("warm", "warm", *CONTENDERS, unit="tokens/s"))
         print(

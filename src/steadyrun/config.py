@@ -96,7 +96,7 @@ class Config(Settings):
     # Machine
     device: str = setting("auto", "auto, cpu, cuda, cuda:N, mps or xla")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "fp32", "type of the forward pass; auto is bf16 on a GPU that has it, else its fp16"
+        "fp32", "type of the forward pass; auto is 16 bits where they are quicker"
     )
     compile: bool = setting(False, "compile the loss with torch.compile")
     deterministic: bool = setting(True, "on CUDA, use only kernels that repeat their bits")

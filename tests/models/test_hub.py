@@ -189,5 +189,7 @@ def test_a_mirror_whose_listing_is_stale_still_serves(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HOME", str(tmp_path))
         for is_offline in "01":
             monkeypatch.setenv("HF_HUB_OFFLINE", is_offline)
-            assert subprocess.check_output([sys.executable, "-c", fetch], text=True) == f"{COMMIT}\n"
+            assert (
+                subprocess.check_output([sys.executable, "-c", fetch], text=True) == f"{COMMIT}\n"
+            )
         server.shutdown()

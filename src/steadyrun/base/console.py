@@ -1,6 +1,7 @@
 """Messages and progress on standard error. Users' text is never markup or a control sequence."""
 
 import contextlib
+import logging
 import re
 import sys
 import time
@@ -17,6 +18,18 @@ _quiet = False
 def printable(text: str) -> str:
     """`text` with control characters spelled out; line breaks and tabs stay."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+@contextlib.contextmanager
+def errors_only(library: str) -> Iterator[None]:
+    """Inside, a library logs no warnings or advice."""
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @contextlib.contextmanager

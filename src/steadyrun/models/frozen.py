@@ -5,6 +5,7 @@ have the type that they would have had, so a base that is exact in 16 bits gives
 The 4-bit numbers are bitsandbytes' NF4, as in QLoRA (Dettmers et al. 2023).
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steadyrun.base.console import errors_only
 from steadyrun.errors import require
 from steadyrun.models.kernels import matmul
 from steadyrun.runtime import deferred
@@ -182,5 +184,7 @@ def _widened(stored: Tensor, scales: Tensor | None, width: int, dtype: torch.dty
     return weight
 
 
+@functools.cache
 def _bitsandbytes() -> Any:
-    return require("bitsandbytes.functional", "nf4")
+    with errors_only("bitsandbytes"):  # it warns of optional kernels that are never used here
+        return require("bitsandbytes.functional", "nf4")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
+from steadyrun.base.console import errors_only
 from steadyrun.base.files import expanded
 from steadyrun.errors import BadInput, require
 from steadyrun.readers import download
@@ -90,7 +91,7 @@ def quiet_transformers() -> Iterator[None]:
     switches = import_transformers().logging
     hook = switches.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | {"disable": True}))
     try:
-        with download.errors_only("transformers"):
+        with errors_only("transformers"):
             yield
     finally:
         switches.set_tqdm_hook(hook)

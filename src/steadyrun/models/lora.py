@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from steadyrun.base.console import errors_only
 from steadyrun.errors import BadInput, require
 from steadyrun.models import lean
 from steadyrun.models.gpt2 import GPT2
@@ -122,7 +123,7 @@ def merge_saved(model: Model, folder: Path, tensors: Mapping[str, Tensor]) -> No
 
 
 def _inject(model: Model, config: Any) -> None:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), errors_only("bitsandbytes"):  # which peft imports if it can
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft puts it right by itself
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # merging unties them
         _peft().inject_adapter_in_model(config, _host(model))

@@ -2,10 +2,9 @@
 
 import contextlib
 import fnmatch
-import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,7 @@ def snapshot(
             super().__init__(*args, **options | {"disable": not console.on_terminal()})  # type: ignore[no-untyped-call]
 
     where: dict[str, Any] = {"repo_type": kind, "revision": revision}
-    with errors_only("huggingface_hub"):
+    with console.errors_only("huggingface_hub"):
         try:
             info = _look_up(name, where)
         except Exception as error:  # each version of the client has another HTTP library's errors
@@ -86,17 +85,6 @@ def snapshot(
 
 def matching(files: Sequence[str], patterns: Sequence[str]) -> list[str]:
     return [file for file in files if any(fnmatch.fnmatch(file, each) for each in patterns)]
-
-
-@contextlib.contextmanager
-def errors_only(library: str) -> Iterator[None]:
-    logger = logging.getLogger(library)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _look_up(name: str, where: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """Adapters, and the frozen layers around them, with less to keep for the backward pass.
 
 An adapter needs its inputs again for its gradient. Where those are a norm or a gate of tensors that
-are kept anyway, they carry a recipe, and the adapter keeps that in their place.
+are kept anyway, they carry their origin, and the adapter keeps that in their place.
 """
 
 from collections.abc import Callable
@@ -23,26 +23,26 @@ def suits(inputs: Tensor) -> bool:
 
 def adapt(outputs: Tensor, inputs: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     """`outputs + scale * inputs @ down.T @ up.T`, in the type of the outputs."""
-    recipe = getattr(inputs, "recipe", None)
+    origin = getattr(inputs, "origin", None)
     down, up = down.to(outputs.dtype), up.to(outputs.dtype)
-    rows: Tensor = _Adapter.apply(outputs.flatten(0, -2), inputs, down, up, scale, recipe)
+    rows: Tensor = _Adapter.apply(outputs.flatten(0, -2), inputs, down, up, scale, origin)
     return rows.view_as(outputs)
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Of inputs in fp32, with a weight that is frozen."""
     factors = inputs.detach().square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
-    return _with_recipe(_Norm, inputs, factors, weight)
+    return _with_origin(_Norm, inputs, factors, weight)
 
 
 def gated(gates: Tensor, values: Tensor) -> Tensor:
     """`silu(gates) * values`."""
-    return _with_recipe(_Gate, gates, values)
+    return _with_origin(_Gate, gates, values)
 
 
-def _with_recipe(function: Any, *parts: Tensor) -> Tensor:
+def _with_origin(function: Any, *parts: Tensor) -> Tensor:
     result: Any = function.apply(*parts)
-    result.recipe = function.make, [part.detach() for part in parts]
+    result.origin = function.make, [part.detach() for part in parts]
     return result  # type: ignore[no-any-return]
 
 
@@ -57,9 +57,9 @@ class _Adapter(Function):
         down: Tensor,
         up: Tensor,
         scale: float,
-        recipe: tuple[Callable[..., Tensor], list[Tensor]] | None,
+        origin: tuple[Callable[..., Tensor], list[Tensor]] | None,
     ) -> Tensor:
-        ctx.make, parts = recipe or (Tensor.detach, [inputs])
+        ctx.make, parts = origin or (Tensor.detach, [inputs])
         ctx.scale, ctx.shape = scale, inputs.shape
         low = linear(inputs.flatten(0, -2).to(down.dtype), down).mul_(scale)
         ctx.save_for_backward(down, up, low, *parts)
@@ -75,15 +75,21 @@ class _Adapter(Function):
         return grad, for_inputs, for_low.T @ inputs, (low.T @ grad).T.contiguous(), None, None
 
 
-class _Norm(Function):
+class _Remade(Function):
+    """Keeps its parts, from which `make` gives the result again."""
+
+    make: Callable[..., Tensor]
+
+    @classmethod
+    def forward(cls, ctx: Any, *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(*parts)
+        return cls.make(*parts)
+
+
+class _Norm(_Remade):
     @staticmethod
     def make(inputs: Tensor, factors: Tensor, weight: Tensor) -> Tensor:
         return (inputs * factors).mul_(weight)
-
-    @staticmethod
-    def forward(ctx: Any, *parts: Tensor) -> Tensor:
-        ctx.save_for_backward(*parts)
-        return _Norm.make(*parts)
 
     @staticmethod
     @once_differentiable
@@ -94,15 +100,10 @@ class _Norm(Function):
         return grad.addcmul_(inputs, along, value=-1).mul_(factors), None, None
 
 
-class _Gate(Function):
+class _Gate(_Remade):
     @staticmethod
     def make(gates: Tensor, values: Tensor) -> Tensor:
         return F.silu(gates).mul_(values)
-
-    @staticmethod
-    def forward(ctx: Any, *parts: Tensor) -> Tensor:
-        ctx.save_for_backward(*parts)
-        return _Gate.make(*parts)
 
     @staticmethod
     @once_differentiable

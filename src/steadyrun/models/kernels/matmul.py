@@ -6,15 +6,14 @@ of the weights. On every other device and precision these are torch's own produc
 
 import functools
 import os
-import platform
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from steadyrun.base import processor
 from steadyrun.errors import unknown
 from steadyrun.runtime import torch_private
 
@@ -34,7 +33,7 @@ def training_kernel() -> str:
             raise unknown("STEADYRUN_KERNEL", wanted, _KERNELS)
         suits = wanted == "onednn"
     else:
-        suits = torch.backends.cpu.get_cpu_capability() == "AVX512" and _is_amd()
+        suits = torch.backends.cpu.get_cpu_capability() == "AVX512" and processor.is_amd()
     return "onednn" if suits and has_onednn() else "plain"
 
 
@@ -98,10 +97,3 @@ def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and training_kernel() == "onednn"
     )
-
-
-def _is_amd() -> bool:
-    try:
-        return b"AuthenticAMD" in Path("/proc/cpuinfo").read_bytes()
-    except OSError:
-        return "AuthenticAMD" in platform.processor()  # as Windows reports it

@@ -77,8 +77,7 @@ def assemble(
     if choices.config.precision == "auto":
         choices = choices.without("precision")
     threads = usual_threads(choices.config.parallel)
-    machine = {"threads": threads, "precision": pick_precision("auto", device)}
-    choices = replace(choices, values=machine | dict(choices.values))
+    choices = replace(choices, values={"threads": threads, **choices.values})
     outer = {} if keep_nothing else _outer_hooks(choices.launch)
 
     config = choices.config
@@ -91,7 +90,7 @@ def assemble(
         with out_of_memory.during("weights", torch.device("cpu")):
             job = choices.recipe.prepare(with_splits(request), choices.own)
 
-    choices = choices.with_defaults(job.defaults)
+    choices = choices.with_defaults({"precision": pick_precision("auto", device), **job.defaults})
     if choices.config.parallel == "ordered":
         choices = choices.with_defaults({"micro_batch_size": micro_batch_size(choices.config, 1)})
     config, common, launch = choices.config, choices.common, choices.launch

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import steadyrun as sr
-from steadyrun.base import console, launcher, settings
+from steadyrun.base import console, launcher, processor, settings
 from steadyrun.base.files import expanded
 from steadyrun.base.intervals import Interval, seconds
 from steadyrun.base.settings import Settings, setting
@@ -191,6 +191,9 @@ def _binding(
         is_ordered = given.get("parallel", before.get("parallel")) == "ordered"
         if start["environment"]["processes"] != processes and not is_ordered:
             before.pop("threads", None)  # the cores are shared out anew
+        has_lost_amx = start["environment"].get("AMX") and not processor.has_amx()
+        if has_lost_amx and before.get("precision") == "bf16":
+            del before["precision"]  # it would crawl here, and the rounding differs anyway
     return before
 
 

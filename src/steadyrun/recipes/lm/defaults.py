@@ -11,12 +11,13 @@ from typing import Any, Self
 
 import torch
 
-from steadyrun.base import launcher
+from steadyrun.base import launcher, processor
 from steadyrun.config import ORDERED_PARTS
 from steadyrun.models import frozen, memory
 from steadyrun.models.causal import LanguageModel
 from steadyrun.recipes.job import Request
 from steadyrun.recipes.lm.settings import SCRATCH, Train
+from steadyrun.runtime.devices import pick_precision
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ _MOST_STEPS = 20_000
 _ACTIVATION_BYTES = 2e9  # where the device does not say what it has
 _USABLE = 0.85  # of a GPU; the rest is for its libraries, and lost between pieces of memory
 _MOST_GATHERED = 1 << 26  # parameters that fsdp gathers on one rank for a sample nobody asked for
+_LEAST_AMX_WIDTH = 512  # a narrower model spends more on casts than its products gain
 
 # Parts of the work of training. The rest of a tenth is left for saving.
 _SCORING, _SAMPLING = 0.04, 0.03
@@ -87,12 +89,19 @@ def usual_context(positions: int, device: torch.device) -> int:
 
 def choose(request: Request, settings: Train, sizes: Sizes) -> dict[str, Any]:
     """A value for each setting that has a default here. Those that were chosen keep their own."""
+    values = plan(request, settings, sizes)
+    return values | micro_batch(request, settings, sizes, values["batch_size"])
+
+
+def plan(request: Request, settings: Train, sizes: Sizes) -> dict[str, Any]:
+    """All but the micro-batch, which can take seconds to find."""
     chosen, machine = request.chosen, _machine(request.device)
     is_scratch = settings.model == SCRATCH
     batch, steps = _length(chosen, sizes, machine, is_scratch)
     step_work = batch * sizes.window_work
     values = {
         "batch_size": batch,
+        "precision": _precision(request, sizes),
         "anchor_every": _clamp(machine.run_work / step_work, 50, 1000),
         "log_every": 1 if step_work > machine.run_work / 1000 or steps <= 100 else 10,
         **({} if chosen.get("epochs") else {"steps": steps}),
@@ -102,11 +111,31 @@ def choose(request: Request, settings: Train, sizes: Sizes) -> dict[str, Any]:
     }
     if chosen.get("parallel") == "fsdp" and sizes.parameters > _MOST_GATHERED:
         values["sample_every"] = "never"
-    share = math.ceil(batch / _parts(chosen))
-    if not chosen.get("micro_batch_size"):
-        passes = math.ceil(share / _most_examples(request, settings, sizes, share))
-        values |= {"micro_batch_size": math.ceil(share / passes)} if passes > 1 else {}
     return values
+
+
+def micro_batch(request: Request, settings: Train, sizes: Sizes, batch: int) -> dict[str, int]:
+    """Nothing if one was chosen, or if a rank's share of the batch fits in one pass."""
+    if request.chosen.get("micro_batch_size"):
+        return {}
+    share = math.ceil(batch / _parts(request.chosen))
+    passes = math.ceil(share / _most_examples(request, settings, sizes, share))
+    return {"micro_batch_size": math.ceil(share / passes)} if passes > 1 else {}
+
+
+def _precision(request: Request, sizes: Sizes) -> str:
+    if chosen := request.chosen.get("precision"):
+        return str(chosen)
+    # Where a run spans machines, or may come to, they need not all have the same processor.
+    place = launcher.place()
+    is_local = place.size == place.local_size and request.chosen.get("parallel") != "ordered"
+    if has_amx(request.device) and is_local and sizes.width >= _LEAST_AMX_WIDTH:
+        return "bf16"
+    return pick_precision("auto", request.device)
+
+
+def has_amx(device: torch.device) -> bool:
+    return device.type == "cpu" and processor.has_amx()
 
 
 def _length(
@@ -190,14 +219,13 @@ def _parts(chosen: Mapping[str, Any]) -> int:
 def _most_examples(request: Request, settings: Train, sizes: Sizes, share: int) -> int:
     """How many of a rank's `share` of a batch fit in one pass."""
     room, rough = _room(request, sizes), _rough_bytes(sizes, settings.recompute)
-    device = request.device if request.device.type == "cuda" else torch.device("cpu")
     # Counting takes seconds. The rough figure is high, and is trusted where an error costs little.
-    if share * rough * (1 if device.type == "cpu" else 4) <= room:
-        return share
-    precision, examples = request.chosen.get("precision", "fp32"), share
+    if request.device.type != "cuda" or 4 * share * rough <= room:
+        return _clamp(room / rough, 1, share)
+    precision, examples = _precision(request, sizes), share
     while examples > 1:
         shape = examples, sizes.context
-        needed = sizes.model and memory.pass_bytes(sizes.model, shape, device, precision)
+        needed = sizes.model and memory.pass_bytes(sizes.model, shape, request.device, precision)
         if not needed:
             return _clamp(room / rough, 1, examples)
         if needed <= room:

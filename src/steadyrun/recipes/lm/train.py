@@ -93,7 +93,10 @@ def prepare(request: Request, settings: Train) -> Job:
             **(training.hooks if training else {}),
             "sample": sr.reporting(sampler),
         },
-        machine={"training kernel": matmul.training_kernel()},
+        machine={
+            "training kernel": matmul.training_kernel(),
+            "AMX": defaults.has_amx(request.device),
+        },
         freeze_names=loaded.freeze_names,
         save_frozen=loaded.save_frozen,
     )

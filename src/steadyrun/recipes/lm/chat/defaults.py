@@ -28,7 +28,7 @@ def choose(
     train: Sequence[Records],
     scored: list[int],
 ) -> dict[str, Any]:
-    """As for windows of the records' mean length, with memory planned for the long ones."""
+    """As for windows of the records' mean length."""
     costs = np.concatenate([records.costs(model.packing_limit > 0) for records in train])
     # Every rank gets a record, unless the batch must not depend on their number.
     count = len(costs)
@@ -39,15 +39,14 @@ def choose(
     batch = request.chosen.get("batch_size") or max(min(usual, count), fewest)
     request = replace(request, chosen={**request.chosen, "batch_size": batch})
 
-    def values_for(length: float) -> dict[str, Any]:
-        sizes = defaults.Sizes.of(model, math.ceil(length), count, scored)
-        return defaults.choose(request, settings, sizes)
-
-    values = values_for(costs.mean())
+    sizes = defaults.Sizes.of(model, math.ceil(costs.mean()), count, scored)
+    values = defaults.plan(request, settings, sizes)
     if scored and request.common.eval_examples is None and values["eval_examples"] < _FEWEST_SCORED:
         request = replace(request, common=replace(request.common, eval_examples=_FEWEST_SCORED))
-        values = values_for(costs.mean())
-    values["micro_batch_size"] = values_for(float(np.quantile(costs, 0.9))).get("micro_batch_size")
+        values = defaults.plan(request, settings, sizes)
+    if request.device.type != "cpu":  # its memory is a hard limit, so plan for the long records
+        sizes = replace(sizes, context=math.ceil(np.quantile(costs, 0.9)))
+    values |= defaults.micro_batch(request, settings, sizes, batch)
     if train[0].is_pairs:
         values["lr"] = float(f"{values['lr'] * _PAIRS_RATE:.2g}")
     elif settings.lora and values["optimizer"] == "adamw" and model.head.shape[1] <= _NARROW:

@@ -1,0 +1,71 @@
+"""`--precision auto` on a CPU."""
+
+import pytest
+
+from steadyrun.base import processor
+from steadyrun.store.folder import read_settings
+from tests.recipes import killing
+from tests.support import cli, rows
+from tests.text.corpora import save
+from tests.text.vocabularies import prose
+
+SMALL = ("--model", "scratch", "--layers", 1, "--heads", 2, "--context", 8, "--batch-size", 2)
+PLAIN = (*SMALL, "--optimizer", "adamw", "--schedule", "constant", "--warmup", 0, "--log-every", 1)
+BARE = (*PLAIN, "--val-fraction", 0, "--sample-every", "never")
+WIDE = (*BARE, "--width", 512)
+
+
+@pytest.fixture
+def text(tmp_path):
+    return save(tmp_path / "text.txt", prose(200))
+
+
+@pytest.fixture
+def amx(monkeypatch):
+    return lambda is_there: monkeypatch.setattr(processor, "has_amx", lambda: is_there)
+
+
+@pytest.mark.parametrize(
+    ("has_amx", "words", "expected"),
+    [
+        (True, WIDE, "bf16"),
+        (True, (*WIDE, "--precision", "auto"), "bf16"),
+        (True, (*WIDE, "--precision", "fp32"), "fp32"),
+        (True, (*WIDE, "--parallel", "ordered"), "fp32"),
+        (True, (*BARE, "--width", 16), "fp32"),
+        (False, WIDE, "fp32"),
+    ],
+)
+def test_bf16_is_taken_only_where_it_is_quicker(tmp_path, text, amx, has_amx, words, expected):
+    amx(has_amx)
+    cli("train", "lm", text, "--run", tmp_path / "run", *words, "--steps", 1)
+    assert read_settings(tmp_path / "run")["precision"] == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "flags", "expected"),
+    [
+        (True, False, (), "fp32"),
+        (False, True, (), "fp32"),
+        (True, True, (), "bf16"),
+        (False, False, ("--precision", "bf16"), "bf16"),
+    ],
+)
+def test_a_run_keeps_its_precision_unless_it_loses_amx(
+    tmp_path, text, amx, before, after, flags, expected
+):
+    amx(before)
+    cli("train", "lm", text, "--run", run := tmp_path / "run", *WIDE, *flags, "--steps", 1)
+    amx(after)
+    outcome = cli("train", "lm", text, "--run", run, "--steps", 2)
+    assert read_settings(run)["precision"] == expected
+    assert ("precision from bf16 to fp32" in outcome.err) == (before and not after)
+
+
+@pytest.mark.slow
+def test_a_killed_run_in_bf16_ends_the_same_and_near_fp32(tmp_path, text):
+    train = ("train", "lm", text, *WIDE, "--steps", 24, "--lr", 1e-4, "--precision")
+    killing.assert_survives_a_kill(tmp_path, (*train, "bf16"), ranks=1)
+    cli(*train, "fp32", "--run", tmp_path / "exact")
+    rounded, exact = ([row["loss"] for row in rows(tmp_path / name)] for name in ("whole", "exact"))
+    assert exact != rounded == pytest.approx(exact, abs=0.02)
