@@ -1,5 +1,7 @@
 """`--precision auto` on a CPU."""
 
+import json
+
 import pytest
 
 from steadyrun.base import processor
@@ -40,6 +42,14 @@ def test_bf16_is_taken_only_where_it_is_quicker(tmp_path, text, amx, has_amx, wo
     amx(has_amx)
     cli("train", "lm", text, "--run", tmp_path / "run", *words, "--steps", 1)
     assert read_settings(tmp_path / "run")["precision"] == expected
+
+
+def test_pairs_stay_in_fp32(tmp_path, amx):
+    amx(True)
+    pair = {"prompt": "Is it so?", "chosen": "Yes.", "rejected": "No."}
+    pairs, run = save(tmp_path / "pairs.jsonl", f"{json.dumps(pair)}\n" * 2), tmp_path / "run"
+    cli("train", "lm", pairs, "--run", run, *WIDE, "--context", 64, "--steps", 1)
+    assert read_settings(run)["precision"] == "fp32"
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,8 @@ def choose(
     values |= defaults.micro_batch(request, settings, sizes, batch)
     if train[0].is_pairs:
         values["lr"] = float(f"{values['lr'] * _PAIRS_RATE:.2g}")
+        if request.device.type == "cpu":  # in bf16 the first margins drown in rounding
+            values["precision"] = "fp32"
     elif settings.lora and values["optimizer"] == "adamw" and model.head.shape[1] <= _NARROW:
         values["lr"] *= 2
     return values
