@@ -9,7 +9,7 @@ published in bf16, and llama.cpp is timed with both of its 16-bit types.
 
 llama.cpp takes part if `llama-bench` is on PATH and the `gguf` package is installed. Its files are
 written once to `--folder`. They have the models' weights but no tokenizer, and serve only to time.
-Build it for the CPU at hand: conda-forge's package uses no AVX, and is no fair peer.
+Use a build that suits the CPU, as Debian's does: conda-forge's uses no AVX, and is no fair peer.
 """
 
 import argparse

@@ -8,9 +8,9 @@ def is_amd() -> bool:
     return "AuthenticAMD" in _described()
 
 
-def has_amx() -> bool:
-    """Whether it has Intel's matrix units for bf16."""
-    return "amx_bf16" in _described()
+def has_fast_bf16() -> bool:
+    """Whether its matrix products are known to be quicker in bf16 than in fp32."""
+    return "amx_bf16" in _described() or (is_amd() and "avx512_bf16" in _described())
 
 
 @functools.cache

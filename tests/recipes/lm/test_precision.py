@@ -23,12 +23,12 @@ def text(tmp_path):
 
 
 @pytest.fixture
-def amx(monkeypatch):
-    return lambda is_there: monkeypatch.setattr(processor, "has_amx", lambda: is_there)
+def fast_bf16(monkeypatch):
+    return lambda is_there: monkeypatch.setattr(processor, "has_fast_bf16", lambda: is_there)
 
 
 @pytest.mark.parametrize(
-    ("has_amx", "words", "expected"),
+    ("is_fast", "words", "expected"),
     [
         (True, WIDE, "bf16"),
         (True, (*WIDE, "--precision", "auto"), "bf16"),
@@ -38,14 +38,16 @@ def amx(monkeypatch):
         (False, WIDE, "fp32"),
     ],
 )
-def test_bf16_is_taken_only_where_it_is_quicker(tmp_path, text, amx, has_amx, words, expected):
-    amx(has_amx)
+def test_bf16_is_taken_only_where_it_is_quicker(
+    tmp_path, text, fast_bf16, is_fast, words, expected
+):
+    fast_bf16(is_fast)
     cli("train", "lm", text, "--run", tmp_path / "run", *words, "--steps", 1)
     assert read_settings(tmp_path / "run")["precision"] == expected
 
 
-def test_pairs_stay_in_fp32(tmp_path, amx):
-    amx(True)
+def test_pairs_stay_in_fp32(tmp_path, fast_bf16):
+    fast_bf16(True)
     pair = {"prompt": "Is it so?", "chosen": "Yes.", "rejected": "No."}
     pairs, run = save(tmp_path / "pairs.jsonl", f"{json.dumps(pair)}\n" * 2), tmp_path / "run"
     cli("train", "lm", pairs, "--run", run, *WIDE, "--context", 64, "--steps", 1)
@@ -61,12 +63,12 @@ def test_pairs_stay_in_fp32(tmp_path, amx):
         (False, False, ("--precision", "bf16"), "bf16"),
     ],
 )
-def test_a_run_keeps_its_precision_unless_it_loses_amx(
-    tmp_path, text, amx, before, after, flags, expected
+def test_a_run_keeps_its_precision_unless_it_loses_fast_bf16(
+    tmp_path, text, fast_bf16, before, after, flags, expected
 ):
-    amx(before)
+    fast_bf16(before)
     cli("train", "lm", text, "--run", run := tmp_path / "run", *WIDE, *flags, "--steps", 1)
-    amx(after)
+    fast_bf16(after)
     outcome = cli("train", "lm", text, "--run", run, "--steps", 2)
     assert read_settings(run)["precision"] == expected
     assert ("precision from bf16 to fp32" in outcome.err) == (before and not after)
@@ -79,3 +81,18 @@ def test_a_killed_run_in_bf16_ends_the_same_and_near_fp32(tmp_path, text):
     cli(*train, "fp32", "--run", tmp_path / "exact")
     rounded, exact = ([row["loss"] for row in rows(tmp_path / name)] for name in ("whole", "exact"))
     assert exact != rounded == pytest.approx(exact, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("described", "expected"),
+    [
+        ("GenuineIntel avx512_bf16 amx_bf16", True),
+        ("AuthenticAMD avx512f avx512_bf16", True),
+        ("GenuineIntel avx512f avx512_bf16", False),
+        ("AuthenticAMD avx2", False),
+        ("", False),
+    ],
+)
+def test_which_processors_have_fast_bf16(monkeypatch, described, expected):
+    monkeypatch.setattr(processor, "_described", described.split)
+    assert processor.has_fast_bf16() == expected

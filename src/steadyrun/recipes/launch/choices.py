@@ -191,8 +191,8 @@ def _binding(
         is_ordered = given.get("parallel", before.get("parallel")) == "ordered"
         if start["environment"]["processes"] != processes and not is_ordered:
             before.pop("threads", None)  # the cores are shared out anew
-        has_lost_amx = start["environment"].get("AMX") and not processor.has_amx()
-        if has_lost_amx and before.get("precision") == "bf16":
+        has_lost_bf16 = start["environment"].get("fast bf16") and not processor.has_fast_bf16()
+        if has_lost_bf16 and before.get("precision") == "bf16":
             del before["precision"]  # it would crawl here, and the rounding differs anyway
     return before
 

@@ -42,7 +42,7 @@ _MOST_STEPS = 20_000
 _ACTIVATION_BYTES = 2e9  # where the device does not say what it has
 _USABLE = 0.85  # of a GPU; the rest is for its libraries, and lost between pieces of memory
 _MOST_GATHERED = 1 << 26  # parameters that fsdp gathers on one rank for a sample nobody asked for
-_LEAST_AMX_WIDTH = 512  # a narrower model spends more on casts than its products gain
+_LEAST_BF16_WIDTH = 512  # a narrower model can spend more on casts than its products gain
 
 # Parts of the work of training. The rest of a tenth is left for saving.
 _SCORING, _SAMPLING = 0.04, 0.03
@@ -129,13 +129,13 @@ def _precision(request: Request, sizes: Sizes) -> str:
     # Where a run spans machines, or may come to, they need not all have the same processor.
     place = launcher.place()
     is_local = place.size == place.local_size and request.chosen.get("parallel") != "ordered"
-    if has_amx(request.device) and is_local and sizes.width >= _LEAST_AMX_WIDTH:
+    if has_fast_bf16(request.device) and is_local and sizes.width >= _LEAST_BF16_WIDTH:
         return "bf16"
     return pick_precision("auto", request.device)
 
 
-def has_amx(device: torch.device) -> bool:
-    return device.type == "cpu" and processor.has_amx()
+def has_fast_bf16(device: torch.device) -> bool:
+    return device.type == "cpu" and processor.has_fast_bf16()
 
 
 def _length(

@@ -95,7 +95,7 @@ def prepare(request: Request, settings: Train) -> Job:
         },
         machine={
             "training kernel": matmul.training_kernel(),
-            "AMX": defaults.has_amx(request.device),
+            "fast bf16": defaults.has_fast_bf16(request.device),
         },
         freeze_names=loaded.freeze_names,
         save_frozen=loaded.save_frozen,
