@@ -14,7 +14,7 @@ test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 quick: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --no-plots
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not long" --no-plots
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,8 +29,8 @@ bench: .venv/.dev
 gpu-check: .venv/.dev
 	$(BIN)/python -m scripts.gpu_check --device $(DEVICE)
 
-# The quick tests on the oldest releases that pyproject.toml allows together, and on the newest of
-# everything. Each gets an environment of its own, of several GB.
+# All but the slow tests, on the oldest releases that pyproject.toml allows together, and on the newest
+# of everything. Each gets an environment of its own, of several GB.
 test-oldest:
 	$(PYTHON) -m venv --clear .venv-oldest
 	.venv-oldest/bin/pip install -q uv

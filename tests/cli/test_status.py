@@ -66,6 +66,7 @@ def test_many_differences_get_a_row_each_and_a_damaged_run_has_none(tmp_path):
     assert "not compared" in outcome.err
 
 
+@pytest.mark.long
 def test_scripts_are_compared_by_what_they_trained_with_and_not_by_their_last_flags(tmp_path):
     a, b, fork = (tmp_path / name for name in ("a", "b", "fork"))
     toy.run(a, steps=4, lr=0.1, evals=toy.val()).fit()

@@ -171,6 +171,7 @@ def test_a_hooks_command_for_later_survives_a_crash_and_is_applied_once(tmp_path
     assert list(rates(tmp_path).values()) == [0.01] * 5 + [0.5] * 3
 
 
+@pytest.mark.long
 def test_rewind_sets_aside_the_curve_and_the_changes_made_on_it(tmp_path, live):
     run = tmp_path / "run"
     future = live(endless(run, keep_every=5))

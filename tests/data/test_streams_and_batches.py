@@ -194,6 +194,7 @@ READY_MADE = {
 
 @pytest.mark.parametrize("kind", READY_MADE)
 @pytest.mark.parametrize("kill", [1, 9])
+@pytest.mark.long
 def test_ready_made_batches_reach_the_loss_as_they_are(tmp_path, kind, kill):
     seen = []
 

@@ -37,6 +37,7 @@ def command(folder, name, *flags):
 
 
 @pytest.mark.parametrize("flags", [(), ("--val-fraction", 0)])
+@pytest.mark.long
 def test_an_automatic_micro_batch_is_halved_until_it_fits(tmp_path, monkeypatch, flags):
     support.cli(*command(tmp_path, "told", "--micro-batch-size", 3, *flags))
     monkeypatch.setattr(GPT2, "loss", holding(3))

@@ -128,6 +128,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.long
 def test_a_loss_under_a_live_trainer_does_not_reach_the_mirror(tmp_path, whole, loss):
     def lose(handle):
         await_save(handle, copy)

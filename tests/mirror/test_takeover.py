@@ -144,6 +144,7 @@ def old_copy(tmp_path):
 
 @pytest.mark.parametrize("journal_too", [False, True])
 @pytest.mark.parametrize("mounted", ["at once", "late"])
+@pytest.mark.long
 def test_an_old_copy_of_a_rewound_run_is_refused(tmp_path, old_copy, mounted, journal_too, capsys):
     copy = tmp_path / "drive/copy"
     if journal_too:  # so that only its checkpoints tell that the mirror is ahead

@@ -156,6 +156,7 @@ def test_importing_it_imports_nothing_slow():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_a_mirror_whose_listing_is_stale_still_serves(tmp_path, monkeypatch):
     files = {"config.json": b"{}", "model.safetensors": b"weights"}
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torchmetrics
 from torch import nn
 
 import steadyrun as sr
@@ -27,7 +26,10 @@ def scripted(scores):
     return {"evals": {"val": spec}, "hooks": {"track": track}, "eval_every": 1}
 
 
+@pytest.mark.long
 def test_one_pass_feeds_means_torchmetrics_and_functions_and_writes_outputs(tmp_path):
+    import torchmetrics  # takes seconds, which collecting the other tests should not
+
     calls = []
 
     def counting(model, batch):

@@ -13,6 +13,8 @@ from steadyrun.models.pretrained import open_model
 from tests.models.saved_models import tiny_gpt2, write_files
 from tests.models.tf1 import writer
 
+pytestmark = pytest.mark.long
+
 VARIABLES = writer.variables(tiny_gpt2(width=4, layers=1))
 RECORDS, DATA = writer.bundle(VARIABLES)
 HUGE = (b"\xff" * 9 + b"\x01", b"\xff\xff\xff\xff\x0f", b"\xff" * 12, b"77777777777", bytes(8))

@@ -21,6 +21,7 @@ def predictions(target, data):
 
 
 @pytest.mark.parametrize("model", ["wdl", "deepfm", "dlrm"])
+@pytest.mark.long
 def test_each_model_learns_and_its_export_predicts_the_same(shop, tmp_path, model):
     run, out = tmp_path / "run", tmp_path / "out"
     cli("train", "ctr", shop, "--run", run, "--model", model, "--ignore", "user_id", "--steps", 60)

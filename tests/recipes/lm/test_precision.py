@@ -38,6 +38,7 @@ def fast_bf16(monkeypatch):
         (False, WIDE, "fp32"),
     ],
 )
+@pytest.mark.long
 def test_bf16_is_taken_only_where_it_is_quicker(
     tmp_path, text, fast_bf16, is_fast, words, expected
 ):
@@ -63,6 +64,7 @@ def test_pairs_stay_in_fp32(tmp_path, fast_bf16):
         (False, False, ("--precision", "bf16"), "bf16"),
     ],
 )
+@pytest.mark.long
 def test_a_run_keeps_its_precision_unless_it_loses_fast_bf16(
     tmp_path, text, fast_bf16, before, after, flags, expected
 ):

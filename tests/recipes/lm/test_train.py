@@ -37,6 +37,7 @@ def samples(run):
     return [record for path in sorted(run.glob("samples/*")) for record in lines(path)]
 
 
+@pytest.mark.long
 def test_with_no_flags_a_scratch_model_learns_and_is_scored_and_sampled(tmp_path, text):
     outcome = fit(run := tmp_path / "run", text, *TINY)
     assert scores(run)[-1] < scores(run)[0] - 1.5

@@ -109,6 +109,7 @@ def test_the_loss_and_gradient_of_pairs_are_those_of_trl(tmp_path, llama):
         torch.testing.assert_close(step / 0.01, before.grad, atol=5e-5, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_no_score_depends_on_the_order_of_the_records(tmp_path):
     rng = random.Random(0)
     flips = [{"prompt": f"{n}:", "completion": rng.choice("HT")} for n in range(2000)]
@@ -124,6 +125,7 @@ def test_no_score_depends_on_the_order_of_the_records(tmp_path):
 
 
 @pytest.mark.parametrize("data", [CHATS, PAIRS], ids=["chats", "pairs"])
+@pytest.mark.long
 def test_a_run_that_crashes_ends_as_one_left_alone(tmp_path, llama, data):
     options = {"model": llama, "steps": 7, "batch_size": 6, "micro_batch_size": 4, "save_every": 2}
     options |= {"eval_every": 3, "log_every": 1, "sample_tokens": 3, "best": "val/exact_match:max"}
@@ -200,6 +202,7 @@ def test_the_default_batch_of_an_ordered_run_is_the_same_on_any_number_of_ranks(
     assert batches == [sr.read_settings(tmp_path / "ordered")["batch_size"], 16]
 
 
+@pytest.mark.long
 def test_a_start_says_its_plan_and_samples_answer_held_out_questions(tmp_path, llama):
     data, run = save_rows(tmp_path / "a.jsonl", CHATS), tmp_path / "run"
     flags = "--lora=2", "--epochs=1", "--sample-tokens=3", "--log-every=1"
