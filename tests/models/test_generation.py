@@ -186,7 +186,7 @@ def test_an_endless_stream_does_not_grow():
     pieces = stream(model, LETTERS, "", Sampling(endless=True, window=8, stop="x", reset_on="y"))
     sizes = []
     tracemalloc.start()
-    for _ in range(2):
+    for _ in range(4):
         take(pieces, 500)
         longest = max(map(len, model.prompts))
         model.prompts.clear()
@@ -195,7 +195,8 @@ def test_an_endless_stream_does_not_grow():
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert longest == 4
-    assert sizes[1] - sizes[0] < 2000
+    # A leak adds to every span. Python's stock of spare lists fills too, but only once.
+    assert min(after - before for before, after in itertools.pairwise(sizes)) < 2000
 
 
 def test_a_model_in_training_is_left_alone_even_while_the_stream_is_open():
