@@ -17,6 +17,8 @@ from tests.models.saved_models import save_with_transformers
 from tests.recipes.classify import reviews
 from tests.support import assert_identical, cli, journal, rows, wait_until
 
+pytestmark = pytest.mark.long
+
 TINY = ("--model", "scratch", "--layers", 1, "--heads", 1, "--width", 8, "--context", 8)
 TINY += ("--sample-every", "never")
 

@@ -7,6 +7,8 @@ import steadyrun as sr
 from steadyrun.models.gpt2 import GPT2
 from tests import support, toy
 
+pytestmark = pytest.mark.long
+
 TINY = "--model scratch --layers 1 --width 16 --heads 2 --context 16 --sample-every never"
 # For the workers of --nproc, as sitecustomize.py.
 ON_RANK_1 = """
@@ -37,7 +39,6 @@ def command(folder, name, *flags):
 
 
 @pytest.mark.parametrize("flags", [(), ("--val-fraction", 0)])
-@pytest.mark.long
 def test_an_automatic_micro_batch_is_halved_until_it_fits(tmp_path, monkeypatch, flags):
     support.cli(*command(tmp_path, "told", "--micro-batch-size", 3, *flags))
     monkeypatch.setattr(GPT2, "loss", holding(3))

@@ -12,6 +12,8 @@ import steadyrun as sr
 from tests.loop.scripts import NoLoop, bits, seed
 from tests.support import curve
 
+pytestmark = pytest.mark.long
+
 ITERABLES = (
     "range({n})",
     "torch.randperm({n})",
@@ -86,7 +88,6 @@ def play(source, make, die=lambda: None):
 @pytest.mark.parametrize(
     "number", [pytest.param(n, marks=[pytest.mark.slow] if n >= 8 else []) for n in range(32)]
 )
-@pytest.mark.long
 def test_any_nesting_ends_with_the_plain_bits_however_it_is_killed(tmp_path, capsys, number):
     dice = random.Random(number)
     source, calls = program(dice), []

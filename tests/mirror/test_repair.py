@@ -11,6 +11,8 @@ from tests.durability import disk
 from tests.mirror.runs import await_save, held, in_step_with, mirrored, names, steps, stop_at
 from tests.support import assert_identical, cli, curve, journal, rows
 
+pytestmark = pytest.mark.long
+
 ABOUT = sr.About(assets={"vocabulary.txt": b"a b c"})
 
 
@@ -128,7 +130,6 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.long
 def test_a_loss_under_a_live_trainer_does_not_reach_the_mirror(tmp_path, whole, loss):
     def lose(handle):
         await_save(handle, copy)

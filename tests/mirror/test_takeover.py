@@ -17,6 +17,8 @@ from tests.durability import disk
 from tests.mirror.runs import await_save, held, mirrored, steps, stop_at
 from tests.support import assert_identical, journal
 
+pytestmark = pytest.mark.long
+
 
 def frozen_at_step_7(root):
     def freeze(run):
@@ -144,7 +146,6 @@ def old_copy(tmp_path):
 
 @pytest.mark.parametrize("journal_too", [False, True])
 @pytest.mark.parametrize("mounted", ["at once", "late"])
-@pytest.mark.long
 def test_an_old_copy_of_a_rewound_run_is_refused(tmp_path, old_copy, mounted, journal_too, capsys):
     copy = tmp_path / "drive/copy"
     if journal_too:  # so that only its checkpoints tell that the mirror is ahead

@@ -9,6 +9,8 @@ import pytest
 import steadyrun as sr
 from tests.proof import culprits
 
+pytestmark = pytest.mark.long
+
 PREAMBLE = """
 import collections, copy, itertools, math, random, time
 import numpy as np, torch, steadyrun as sr

@@ -17,6 +17,8 @@ from steadyrun.store.folder import Folder
 from tests import toy
 from tests.support import assert_identical, cli, journal, rows, saved_bytes
 
+pytestmark = pytest.mark.long
+
 
 def poisoned(bad_steps, factor=math.nan, **options):
     """Options for a run whose batches of the given steps, as first drawn, spoil the loss."""
@@ -62,7 +64,6 @@ def test_a_spike_is_skipped_just_the_same_after_a_kill(tmp_path):
     assert_identical(tmp_path / "whole", tmp_path / "cut")
 
 
-@pytest.mark.long
 def test_lasting_trouble_rolls_back_keeps_live_changes_and_passes_over_its_data(tmp_path):
     def make(folder, **options):
         options |= {"steps": 40, "anchor_every": 10, "max_skips": 3, "save_every": 3, "keep": 1}
@@ -117,7 +118,6 @@ def test_noise_alone_is_no_spike(spread):
     "case",
     ["0.5% positives", "Cauchy", "fivefold", "fiftyfold", "second loss term", "actor-critic"],
 )
-@pytest.mark.long
 def test_a_healthy_run_ends_as_with_the_guard_off(case):
     [make] = [make for name, make in benchmark.HEALTHY.items() if case in name]
     on, off = (benchmark.train(make, 0, steps=250, spike_factor=factor) for factor in (10, 0))
@@ -131,7 +131,6 @@ def test_a_blow_up_is_rolled_back_before_it_overflows(case):
     assert benchmark.ONSET < benchmark.train(make, 0).first_rollback < benchmark.ONSET + 100
 
 
-@pytest.mark.long
 def test_a_blow_up_is_judged_the_same_after_a_kill_and_its_messages_name_the_switch(
     tmp_path, capsys
 ):

@@ -10,6 +10,8 @@ from tests.recipes.classify.reviews import TINY, reviews, save_encoder, write_li
 from tests.recipes.killing import assert_survives_a_kill
 from tests.support import cli, rows
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -186,7 +188,6 @@ def test_a_killed_run_ends_identical(data, tmp_path, kind, ranks):
     assert_survives_a_kill(tmp_path, command, ranks)
 
 
-@pytest.mark.long
 def test_a_rare_class_decides_the_best_weights_and_its_loss_is_told(tmp_path):
     pairs = [pair for pair in reviews(570) if pair[0] == "bad"] + reviews(30)[-10:]
     (path := tmp_path / "a.txt").write_text("\n".join(map(" ".join, pairs)))

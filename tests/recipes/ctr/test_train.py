@@ -10,6 +10,8 @@ from tests.recipes.ctr.samples import write_criteo, write_shop
 from tests.recipes.killing import assert_survives_a_kill, finish
 from tests.support import cli
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def shop(tmp_path):
@@ -21,7 +23,6 @@ def predictions(target, data):
 
 
 @pytest.mark.parametrize("model", ["wdl", "deepfm", "dlrm"])
-@pytest.mark.long
 def test_each_model_learns_and_its_export_predicts_the_same(shop, tmp_path, model):
     run, out = tmp_path / "run", tmp_path / "out"
     cli("train", "ctr", shop, "--run", run, "--model", model, "--ignore", "user_id", "--steps", 60)

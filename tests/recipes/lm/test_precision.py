@@ -11,6 +11,8 @@ from tests.support import cli, rows
 from tests.text.corpora import save
 from tests.text.vocabularies import prose
 
+pytestmark = pytest.mark.long
+
 SMALL = ("--model", "scratch", "--layers", 1, "--heads", 2, "--context", 8, "--batch-size", 2)
 PLAIN = (*SMALL, "--optimizer", "adamw", "--schedule", "constant", "--warmup", 0, "--log-every", 1)
 BARE = (*PLAIN, "--val-fraction", 0, "--sample-every", "never")
@@ -38,7 +40,6 @@ def fast_bf16(monkeypatch):
         (False, WIDE, "fp32"),
     ],
 )
-@pytest.mark.long
 def test_bf16_is_taken_only_where_it_is_quicker(
     tmp_path, text, fast_bf16, is_fast, words, expected
 ):
@@ -64,7 +65,6 @@ def test_pairs_stay_in_fp32(tmp_path, fast_bf16):
         (False, False, ("--precision", "bf16"), "bf16"),
     ],
 )
-@pytest.mark.long
 def test_a_run_keeps_its_precision_unless_it_loses_fast_bf16(
     tmp_path, text, fast_bf16, before, after, flags, expected
 ):

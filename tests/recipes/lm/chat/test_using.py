@@ -21,6 +21,8 @@ from tests.models.saved_models import (
 from tests.support import cli, rows
 from tests.text.records.models import FERRY, chat, inspect, save_model, save_rows, their_tokenizer
 
+pytestmark = pytest.mark.long
+
 CHATS = [chat("Peru?", "Lima."), chat("And back?", "At six."), {"messages": FERRY}]
 QUIET = {"sample_every": "never", "val_fraction": 0}
 
@@ -48,7 +50,6 @@ def their_answer(folder, messages, tokens):
     return tokenizer.decode(answer, skip_special_tokens=len(answer) < tokens).strip(), len(answer)
 
 
-@pytest.mark.long
 def test_the_export_has_the_layout_of_training_and_ends_its_answers(learnt):
     run, out, data = learnt
     (*_, example) = inspect(data, run).json["examples"]
@@ -171,7 +172,6 @@ def test_an_adapter_on_a_tied_head_leaves_the_embedding_alone(tmp_path, kind):
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.long
 def test_a_merged_export_is_what_peft_makes_of_the_adapter(tmp_path, kind, options, changes):
     import peft
 
@@ -190,7 +190,6 @@ def test_a_merged_export_is_what_peft_makes_of_the_adapter(tmp_path, kind, optio
 
 
 @pytest.mark.parametrize("options", [{"lora": 2}, {"layers": 1}])
-@pytest.mark.long
 def test_pairs_are_scored_against_the_model_that_the_run_began_with(tmp_path, llama, options):
     pairs = [{"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(4)]
     data, run = save_rows(tmp_path / "a.jsonl", pairs), tmp_path / "run"
