@@ -181,22 +181,30 @@ def test_a_running_stream_obeys_clear_and_stop():
     assert take(pieces, 99) == "d"
 
 
+def traced_bytes():
+    """Without those of xdist, whose thread may hand tests to another worker at any time."""
+    return sum(
+        trace.size
+        for trace in tracemalloc.take_snapshot().traces
+        if {"xdist", "execnet"}.isdisjoint(trace.traceback[0].filename.split("/"))
+    )
+
+
 def test_an_endless_stream_does_not_grow():
     model = reciter("abc")
     pieces = stream(model, LETTERS, "", Sampling(endless=True, window=8, stop="x", reset_on="y"))
     sizes = []
     tracemalloc.start()
-    for _ in range(4):
+    for _ in range(2):
         take(pieces, 500)
         longest = max(map(len, model.prompts))
         model.prompts.clear()
         # Python's own cache of attribute names fills slowly, up to a bound.
         getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
-        sizes.append(tracemalloc.get_traced_memory()[0])
+        sizes.append(traced_bytes())
     tracemalloc.stop()
     assert longest == 4
-    # A leak adds to every span. Python's stock of spare lists fills too, but only once.
-    assert min(after - before for before, after in itertools.pairwise(sizes)) < 2000
+    assert sizes[1] - sizes[0] < 2000
 
 
 def test_a_model_in_training_is_left_alone_even_while_the_stream_is_open():
